@@ -1,0 +1,1 @@
+"""Signed, lossless weight patches over MQTT for robots on bad networks."""

@@ -1,0 +1,46 @@
+"""Finds a subcommand by its entry point and runs it.
+
+A subcommand is a module with a docstring, `add_arguments(parser)` and `run(args) -> int`. It
+imports heavy dependencies inside `run`, so that `--help` works without any extra.
+"""
+
+import argparse
+import logging
+import sys
+from importlib.metadata import entry_points, version
+
+from edge_pulse.errors import EdgePulseError
+from edge_pulse.events import printable
+
+_INTERRUPTED = 130
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if argv is None else argv
+    args = _parser(arguments[0] if arguments else "").parse_args(arguments)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("edge_pulse").setLevel(logging.INFO)
+    try:
+        return int(args.run(args))
+    except (EdgePulseError, OSError) as error:
+        lines = "\n".join(printable(line) for line in str(error).split("\n"))
+        print(f"edge-pulse: {lines}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _parser(chosen: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="edge-pulse", description="Keep robots on bad networks running the newest policy."
+    )
+    parser.add_argument("--version", action="version", version=version("edge-pulse"))
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = entry_points(group="edge_pulse.commands")
+    for command in commands.select(name=chosen) or commands:
+        module = command.load()
+        summary = module.__doc__.splitlines()[0]
+        subparser = subparsers.add_parser(command.name, help=summary, description=module.__doc__)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
+    return parser

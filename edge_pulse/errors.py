@@ -1,0 +1,17 @@
+"""The project's errors. Each message names the cause and, where there is one, the remedy."""
+
+
+class EdgePulseError(Exception):
+    """Base of every error that edge-pulse raises on purpose."""
+
+
+class PatchError(EdgePulseError):
+    """A patch is damaged, too large, or made for another base."""
+
+
+class MessageError(EdgePulseError):
+    """A message is damaged, oversized, or not signed by whom it should be."""
+
+
+class StoreError(EdgePulseError):
+    """A fleet or device folder cannot be read or written."""

@@ -1,0 +1,1 @@
+"""Simulated robots, faulty links, the demo and benchmarks."""
