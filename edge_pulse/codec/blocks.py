@@ -1,0 +1,112 @@
+"""One tensor as a run of blocks, each in the mode that takes the fewest bytes."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+
+import numpy as np
+
+from edge_pulse.codec import zstd
+from edge_pulse.codec.dtypes import BY_DTYPE, Array, words_of
+from edge_pulse.codec.wire import Reader, damaged
+
+BLOCK_WORDS = 1 << 19
+_SAMPLE_WORDS = 4096
+_LEAST_ZSTD_WORDS = 32
+
+
+class Mode(IntEnum):
+    SAME_AS_BASE = 0  # these two stand for a whole tensor, the others for one block
+    SAME_AS_EARLIER = 1
+    UNCHANGED = 2
+    RAW = 3
+    PLANES = 4
+    BYTES = 5
+    CHANGES = 6
+    GRID = 7
+
+
+Coded = tuple[Mode, bytes]
+
+
+def write_blocks(old: Array | None, new: Array) -> Iterator[Coded]:
+    words, base = words_of(new), _aligned_words(old, new)
+    mantissa_bits = BY_DTYPE[new.dtype].mantissa_bits
+    for span, columns in _spans(new):
+        after = _native(words[span])
+        before = None if base is None else _native(base[span])
+        options: list[Coded] = []
+        if before is not None and not (before != after).any():
+            yield Mode.UNCHANGED, b""
+            continue
+        if old is not None and _is_byte_string(old) and _is_byte_string(new):
+            options.append((Mode.BYTES, zstd.write_bytes(old, after, span.start, new.size)))
+        yield _cheapest(options, after, mantissa_bits)
+
+
+def _cheapest(options: list[Coded], words: Array, mantissa_bits: int) -> Coded:
+    """Return the smallest of the options and of the two modes that need no base."""
+    best_bytes = min((len(body) for _, body in options), default=words.nbytes)
+    if _planes_may_beat(best_bytes, words, mantissa_bits):
+        options.append((Mode.PLANES, zstd.write_planes(words, mantissa_bits)))
+    if best_bytes >= words.nbytes:
+        options.insert(0, (Mode.RAW, words.tobytes()))
+    return min(options, key=lambda option: len(option[1]))
+
+
+def _planes_may_beat(best_bytes: int, words: Array, mantissa_bits: int) -> bool:
+    if min(words.size, best_bytes) < _LEAST_ZSTD_WORDS:
+        return False
+    if words.size <= _SAMPLE_WORDS or best_bytes >= words.nbytes:
+        return True
+    sample = words[:: words.size // _SAMPLE_WORDS | 1].copy()
+    return (
+        len(zstd.write_planes(sample, mantissa_bits)) / sample.size < 1.1 * best_bytes / words.size
+    )
+
+
+def read_blocks(reader: Reader, mode: int, old: Array | None, new: Array) -> None:
+    """Fill `new`. The first block's mode has been read already."""
+    words, base = words_of(new), _aligned_words(old, new)
+    mantissa_bits = BY_DTYPE[new.dtype].mantissa_bits
+    for span, columns in _spans(new):
+        if span.start:
+            mode = reader.byte()
+        block = _native(words[span])
+        if mode == Mode.RAW:
+            block[:] = np.frombuffer(reader.take(block.nbytes), block.dtype)
+        elif mode == Mode.PLANES:
+            zstd.read_planes(reader, block, mantissa_bits)
+        elif mode == Mode.BYTES and old is not None and all(map(_is_byte_string, (old, new))):
+            zstd.read_bytes(reader, old, block)
+        elif mode == Mode.UNCHANGED and base is not None:
+            block[:] = base[span]
+        else:
+            raise damaged(f"mode {mode} does not fit its tensor")
+        if not words.dtype.isnative:
+            words[span] = block
+
+
+def _spans(array: Array) -> Iterator[tuple[slice, int]]:
+    """Yield each block's span of words and its row length. A block holds whole rows."""
+    size = array.nbytes // BY_DTYPE[array.dtype].word.itemsize
+    columns = size // array.shape[0] if size and array.ndim > 1 else 1
+    if columns > BLOCK_WORDS:
+        columns = 1
+    step = BLOCK_WORDS - BLOCK_WORDS % columns
+    for start in range(0, size, step):
+        yield slice(start, start + step), columns
+
+
+def _aligned_words(old: Array | None, new: Array) -> Array | None:
+    """Return the old words if there is one for each new word."""
+    if old is None or old.dtype != new.dtype or old.size != new.size:
+        return None
+    return words_of(old)
+
+
+def _native(words: Array) -> Array:
+    return words if words.dtype.isnative else words.astype(words.dtype.newbyteorder())
+
+
+def _is_byte_string(array: Array) -> bool:
+    return array.ndim == 1 and array.dtype == np.uint8
