@@ -1,0 +1,1 @@
+"""PPO for tasks with vector observations and continuous actions. Start reading at `learner.py`."""

@@ -1,0 +1,85 @@
+"""One update of proximal policy optimisation (clipped objective), from one rollout."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from edge_pulse_cloud.learner.config import PPOConfig
+from edge_pulse_cloud.learner.networks import ActorCritic
+from edge_pulse_cloud.learner.rollout import Rollout
+
+
+def estimate_advantages(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    terminated: Tensor,
+    truncated: Tensor,
+    gamma: float,
+    gae_lambda: float,
+) -> Tensor:
+    """Generalised advantage estimates, for tensors whose first axis is time.
+
+    A terminal state is worth nothing. A state cut off by a time limit keeps its value, since the
+    robot could have gone on. In both cases nothing flows back from the next episode.
+    """
+    advantages = rewards + gamma * next_values * ~terminated - values
+    carried = gamma * gae_lambda * ~(terminated | truncated)
+    for t in reversed(range(len(advantages) - 1)):
+        advantages[t] += carried[t] * advantages[t + 1]
+    return advantages
+
+
+def improve(
+    model: ActorCritic,
+    optimizer: torch.optim.Optimizer,
+    rollout: Rollout,
+    config: PPOConfig,
+    rng: np.random.Generator,
+) -> None:
+    """Train `model` in place."""
+    with torch.no_grad():
+        # The normaliser moves first, so the published weights were trained with the published one.
+        model.fit_scales(rollout.observations.flatten(0, 1), rollout.discounted_returns.flatten())
+        inputs = model.actor.normalize(rollout.observations)
+        values = model.critic(inputs).squeeze(-1)
+        advantages = estimate_advantages(
+            model.scale_rewards(rollout.rewards),
+            values,
+            model.critic(model.actor.normalize(rollout.next_observations)).squeeze(-1),
+            rollout.terminated,
+            rollout.truncated,
+            config.gamma,
+            config.gae_lambda,
+        )
+    columns = (inputs, rollout.actions, rollout.log_probs, advantages, advantages + values)
+    samples = [column.flatten(0, 1) for column in columns]
+    count = advantages.numel()
+
+    for _ in range(config.epochs):
+        order = torch.from_numpy(rng.permutation(count)).to(inputs.device)
+        # A remainder is spread over the minibatches: one of a single sample has no deviation.
+        for chosen in order.tensor_split(count // config.minibatch_size):
+            loss = _loss(model, config, *(column[chosen] for column in samples))
+            optimizer.zero_grad()
+            torch.autograd.backward(loss)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm, foreach=True)
+            optimizer.step()
+
+
+def _loss(
+    model: ActorCritic,
+    config: PPOConfig,
+    inputs: Tensor,
+    actions: Tensor,
+    old_log_probs: Tensor,
+    advantages: Tensor,
+    value_targets: Tensor,
+) -> Tensor:
+    advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    ratios = torch.exp(model.log_probs(model.actor.layers(inputs), actions) - old_log_probs)
+    clipped = ratios.clamp(1 - config.clip_range, 1 + config.clip_range)
+    policy_loss = -torch.minimum(ratios * advantages, clipped * advantages).mean()
+    value_loss = torch.nn.functional.mse_loss(model.critic(inputs).squeeze(-1), value_targets)
+    entropy = model.log_std.sum()  # Up to a constant.
+    return policy_loss + config.value_weight * value_loss - config.entropy_weight * entropy
