@@ -1,0 +1,47 @@
+"""What the agent needs from a robot."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Vector = NDArray[np.float32]
+
+
+class Outcome(NamedTuple):
+    """The result of one step. A robot with no rewards and no episodes returns `Outcome()`."""
+
+    reward: float = 0.0
+    done: bool = False
+
+
+class Robot(Protocol):
+    """Hardware or a simulator. The agent calls it from one thread, and does all the pacing.
+
+    Reading and acting are separate calls, so that an action follows from sensor values of its own
+    tick and not from those of the tick before.
+    """
+
+    @property
+    def observation_size(self) -> int: ...
+
+    @property
+    def action_size(self) -> int: ...
+
+    @property
+    def control_period_s(self) -> float: ...
+
+    def reset(self, seed: int | None, /) -> None:
+        """Get ready for an episode, taking as long as that needs. Only the first gets a seed."""
+
+    def observe(self) -> ArrayLike:
+        """Read the sensors: `observation_size` numbers."""
+
+    def step(self, action: Vector, /) -> Outcome:
+        """Apply `action_size` finite numbers, and return without waiting for the next tick."""
+
+    def hold(self) -> None:
+        """Stay safe without a policy. Called on every idle tick, and before `close`."""
+
+    def close(self) -> None:
+        """Release the hardware. Nothing is called after this."""
