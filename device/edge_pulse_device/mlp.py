@@ -1,0 +1,150 @@
+"""Runs a release's `policy.json` in NumPy, in float32."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, assert_never
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from edge_pulse import Release
+from edge_pulse.errors import EdgePulseError
+from edge_pulse.policy import (
+    POLICY_FILE,
+    Clip,
+    Elu,
+    Linear,
+    Normalize,
+    Relu,
+    Step,
+    Tanh,
+    parse_policy,
+)
+from edge_pulse_device.robot import Vector
+
+_Tensors = Mapping[str, NDArray[Any]]
+_Operation = Callable[[Vector], Vector]
+
+
+class MlpPolicy:
+    """A feed-forward policy. Building it checks every step, so that calling it cannot fail."""
+
+    def __init__(self, release: Release) -> None:
+        if POLICY_FILE not in release.files:
+            raise EdgePulseError(
+                f"the release has no {POLICY_FILE}, so nothing says how to run its tensors; "
+                "publish one with it (see docs/agent.md)"
+            )
+        description = parse_policy(release.files[POLICY_FILE])
+        self.observation_size = description.observation_size
+        self.action_size = description.action_size
+        self._operations: list[_Operation] = []
+        size = self.observation_size
+        for number, step in enumerate(description.steps, start=1):
+            try:
+                with np.errstate(over="ignore"):
+                    operation, size = _build(step, release.weights, size)
+            except EdgePulseError as error:
+                raise EdgePulseError(
+                    f"step {number} ({type(step).__name__.lower()}) of {POLICY_FILE}: {error}"
+                ) from None
+            self._operations.append(operation)
+        if size != self.action_size:
+            raise EdgePulseError(
+                f"the steps of {POLICY_FILE} give {size} values, "
+                f"and its action_size is {self.action_size}"
+            )
+
+    def reset(self) -> None:
+        """There is no state to forget."""
+
+    def __call__(self, observation: ArrayLike) -> Vector:
+        """The action for one observation, as a new array. An overflow makes it non-finite."""
+        with np.errstate(all="ignore"):
+            x = np.array(observation, dtype=np.float32)
+            if x.shape != (self.observation_size,):
+                raise EdgePulseError(
+                    f"the policy takes a vector of {self.observation_size} values, "
+                    f"and this observation has shape {x.shape}"
+                )
+            for operation in self._operations:
+                x = operation(x)
+        return x
+
+
+def _build(step: Step, tensors: _Tensors, size: int) -> tuple[_Operation, int]:
+    """The operation for a step that receives `size` values, and how many it gives."""
+    match step:
+        case Linear():
+            return _linear(step, tensors, size)
+        case Normalize():
+            return _normalize(step, tensors, size), size
+        case Clip():
+            return _clip(step, tensors, size), size
+        case Tanh():
+            return np.tanh, size
+        case Relu():
+            return lambda x: np.maximum(x, 0), size
+        case Elu():
+            return lambda x: np.where(x > 0, x, np.expm1(x)), size
+        case _:
+            assert_never(step)
+
+
+def _linear(step: Linear, tensors: _Tensors, size: int) -> tuple[_Operation, int]:
+    weight = _finite(step.weight, _float32(tensors, step.weight))
+    if weight.ndim != 2 or weight.shape[1] != size or not weight.size:
+        raise EdgePulseError(
+            f"{step.weight!r} has shape {weight.shape}, and (outputs, {size}) is needed here"
+        )
+    outputs = len(weight)
+    # Not `weight @ x`: BLAS gives a large product to worker threads, which spin between ticks and
+    # can be a whole time slice late. Row by row, it stays on this thread.
+    if step.bias is None:
+        return lambda x: np.vecdot(weight, x), outputs
+    bias = _finite(step.bias, _vector(tensors, step.bias, outputs))
+    return lambda x: np.vecdot(weight, x) + bias, outputs
+
+
+def _normalize(step: Normalize, tensors: _Tensors, size: int) -> _Operation:
+    mean = _finite(step.mean, _vector(tensors, step.mean, size))
+    variance = _finite(step.var, _vector(tensors, step.var, size) + np.float32(step.epsilon))
+    if not (variance > 0).all():
+        raise EdgePulseError(f"{step.var!r} plus epsilon must be above zero everywhere")
+    deviation = np.sqrt(variance)
+    return lambda x: (x - mean) / deviation
+
+
+def _clip(step: Clip, tensors: _Tensors, size: int) -> _Operation:
+    low, high = (
+        _vector(tensors, limit, size) if isinstance(limit, str) else np.float32(limit)
+        for limit in (step.low, step.high)
+    )
+    # An open limit is infinite. A NaN fails every comparison.
+    if not np.all((low <= high) & (low < np.inf) & (high > -np.inf)):
+        raise EdgePulseError(f"no finite value lies between {step.low!r} and {step.high!r}")
+    return lambda x: np.minimum(np.maximum(x, low), high)
+
+
+def _vector(tensors: _Tensors, name: str, size: int) -> Vector:
+    tensor = _float32(tensors, name)
+    # Trainers often keep their statistics with a batch axis.
+    if tensor.shape not in ((size,), (1, size)):
+        raise EdgePulseError(f"{name!r} has shape {tensor.shape}, and ({size},) is needed here")
+    return tensor.reshape(size)
+
+
+def _float32(tensors: _Tensors, name: str) -> NDArray[np.float32]:
+    if name not in tensors:
+        raise EdgePulseError(f"the release has no tensor {name!r}")
+    tensor = tensors[name]
+    if tensor.dtype.kind != "f" and tensor.dtype != ml_dtypes.bfloat16:
+        raise EdgePulseError(f"{name!r} is {tensor.dtype}, and a floating-point type is needed")
+    # BLAS takes only aligned, contiguous memory; NumPy would copy or crawl on every call.
+    return np.require(tensor, np.float32, ["C", "A"])
+
+
+def _finite(name: str, tensor: NDArray[np.float32]) -> NDArray[np.float32]:
+    if not np.isfinite(tensor).all():
+        raise EdgePulseError(f"{name!r} holds a value that is not finite in float32")
+    return tensor

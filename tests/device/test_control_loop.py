@@ -1,0 +1,124 @@
+import logging
+import math
+
+import numpy as np
+import pytest
+
+from edge_pulse_device import Outcome, control_loop
+from edge_pulse_device.control_loop import ControlLoop, LoopSettings
+from edge_pulse_device.policies import ReadyPolicy
+
+
+class Counter:
+    """A recurrent policy: its actions are 100 * version + the steps since its last reset."""
+
+    def __init__(self, version):
+        self.version, self.steps = version, 0
+
+    def reset(self):
+        self.steps = 0
+
+    def __call__(self, observation):
+        self.steps += 1
+        return np.float32([100 * self.version + self.steps])
+
+
+class ScriptedRobot:
+    """Episodes of three steps. Records actions, and the names of other calls."""
+
+    observation_size, action_size, control_period_s = 1, 1, 0.001
+
+    def __init__(self, observations=()):
+        self.calls = []
+        self._observations = iter(observations)
+
+    def reset(self, seed):
+        self.calls.append(f"reset {seed}")
+        self._steps = 0
+
+    def observe(self):
+        return [next(self._observations, 0.0)]
+
+    def step(self, action):
+        self.calls.append(action[0])
+        self._steps += 1
+        return Outcome(0.5, self._steps == 3)
+
+    def hold(self):
+        self.calls.append("hold")
+
+
+@pytest.fixture
+def events(caplog, monkeypatch):
+    monkeypatch.setattr(control_loop, "FAULT_HOLD_S", 0.0)
+    caplog.set_level(logging.INFO, "edge_pulse")
+    return lambda name: [record.fields for record in caplog.records if record.event == name]
+
+
+def ready(version, policy=None):
+    return ReadyPolicy(version, f"{version:x}", policy or Counter(version))
+
+
+def drive(robot, newest, stopping=lambda: False, **settings):
+    ControlLoop(robot, newest, stopping, LoopSettings(**{"speed": math.inf} | settings)).run()
+
+
+@pytest.mark.parametrize(
+    ("swap", "calls", "versions"),
+    [
+        ("step", ["reset 7", 101, 201, 202, "reset None", 201, 202, 203], [(1, 2), (2, 2)]),
+        ("episode", ["reset 7", 101, 102, 103, "reset None", 201, 202, 203], [(1, 1), (2, 2)]),
+    ],
+)
+def test_the_swap_comes_when_asked_and_resets_the_policy(events, swap, calls, versions):
+    robot, old, new = ScriptedRobot(), ready(1), ready(2)
+    drive(robot, lambda: new if len(robot.calls) > 1 else old, swap=swap, episodes=2, seed=7)
+    assert robot.calls == calls
+    assert [(e["first_version"], e["version"]) for e in events("episode")] == versions
+    assert [(e["return"], e["steps"]) for e in events("episode")] == [(1.5, 3)] * 2
+    assert [e["version"] for e in events("activated")] == [1, 2]
+
+
+def test_the_robot_is_held_on_every_tick_until_there_is_a_policy(events):
+    robot, policy = ScriptedRobot(), ready(1)
+    drive(robot, lambda: policy if len(robot.calls) >= 3 else None, episodes=1)
+    assert robot.calls == ["hold", "hold", "hold", "reset None", 101, 102, 103]
+    assert len(events("waiting")) == 1
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_non_finite_action_never_reaches_the_robot(events, value):
+    class Diverging(Counter):
+        def __call__(self, observation):
+            return np.float32([value]) if self.steps else super().__call__(observation)
+
+    robot, policy = ScriptedRobot(), ready(1, Diverging(1))
+    drive(robot, lambda: policy, episodes=1)
+    assert robot.calls == ["reset None", 101, "hold"]
+    assert events("fault") == [{"version": 1, "cause": "action"}]
+
+
+def test_a_broken_reading_ends_the_episode_and_the_next_one_runs(events):
+    robot, policy = ScriptedRobot([0.0, np.inf]), ready(1)
+    drive(robot, lambda: policy, episodes=2)
+    assert robot.calls == ["reset None", 101, "hold", "reset None", 101, 102, 103]
+    assert events("fault") == [{"version": 1, "cause": "observation"}]
+    assert [e["end"] for e in events("episode")] == ["fault", "done"]
+
+
+def test_an_episode_that_is_cut_short_is_not_reported(events):
+    robot, policy = ScriptedRobot(), ready(1)
+    drive(robot, lambda: policy, stopping=lambda: len(robot.calls) == 3)
+    assert robot.calls == ["reset None", 101, 102]
+    assert events("episode") == []
+
+
+def test_lateness_and_missed_deadlines_are_reported(events):
+    policy, latenesses = ready(1), []
+    # No machine meets a period of a picosecond.
+    drive(ScriptedRobot(), lambda: policy, speed=1e9, episodes=1, on_tick=latenesses.append)
+    (episode,) = events("episode")
+    assert len(latenesses) == 3
+    assert min(latenesses) > 0
+    assert episode["max_lateness_ms"] == round(max(latenesses) * 1000, 3)
+    assert episode["missed_deadlines"] >= 3
