@@ -1,0 +1,191 @@
+"""Train a policy with PPO, and publish it after every update.
+
+The untrained policy is published first. Training goes on while the broker is down. Ctrl-C or
+SIGTERM finishes the current update, writes a checkpoint and exits.
+"""
+
+import argparse
+import dataclasses
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from edge_pulse.cli.options import add_broker_arguments, broker_from
+
+from edge_pulse import Publisher
+from edge_pulse.errors import EdgePulseError
+from edge_pulse.events import emit
+from edge_pulse.extras import require_extra
+from edge_pulse.names import checked_name
+from edge_pulse.trust.fleet import load_fleet
+from edge_pulse_cloud.learner.config import PPOConfig
+from edge_pulse_cloud.training.process import log_mujoco_warnings, stop_signals
+
+_MAX_THREADS = 256
+_SETTINGS = {
+    "seed": "seeds the weights, the tasks and the noise",
+    "hidden_sizes": "widths of the actor's and the critic's hidden layers",
+    "envs": "environments stepped together",
+    "rollout_steps": "steps per update, over all environments",
+    "minibatch_size": "steps per gradient step",
+    "epochs": "passes over each rollout",
+    "learning_rate": "Adam's step size",
+    "gamma": "discount per step",
+    "gae_lambda": "decay of the advantage estimate",
+    "clip_range": "how far an update may move an action's probability ratio from 1",
+    "entropy_weight": "bonus for exploration noise",
+    "initial_log_std": "log of the exploration noise at the start",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("task", metavar="TASK", help="a Gymnasium task such as HalfCheetah-v5, or module:Task-v0")
+    add("--fleet", required=True, type=_path, metavar="FLEET_DIR", help="made by `edge-pulse init`")
+    add(
+        "--steps",
+        required=True,
+        type=_count,
+        metavar="N",
+        help="environment steps in all, counting those before a resume; rounded up to an update",
+    )
+    add_broker_arguments(parser)
+    add(
+        "--precision",
+        type=str.lower,
+        choices=("exact", "bf16", "fp16"),
+        default="exact",
+        help="bf16 and fp16 round the published copy, never the training weights (default: exact)",
+    )
+    add("--history", type=_count, default=64, metavar="N", help="releases kept (default: 64)")
+    add("--json", action="store_true", help="print one JSON event a line")
+    add("--device", default="auto", help="cpu, cuda or cuda:N (default: cuda when present)")
+    add("--threads", type=_count, default=1, metavar="N", help="torch's CPU threads (default: 1)")
+
+    add = parser.add_argument_group("checkpoints").add_argument
+    add(
+        "--checkpoint",
+        type=_path,
+        metavar="PATH",
+        help="default: FLEET_DIR/checkpoints/CHANNEL/run-N.pt, with a new N for each new run",
+    )
+    add("--checkpoint-every", type=_count, default=30, metavar="SECONDS", help="default: 30")
+    add("--resume", action="store_true", help="continue --checkpoint, or the channel's last run")
+
+    add = parser.add_argument_group("PPO (a resumed run keeps what is not given)").add_argument
+    for name, purpose in _SETTINGS.items():
+        flag, default = f"--{name.replace('_', '-')}", getattr(PPOConfig, name)
+        if isinstance(default, tuple):
+            shown = " ".join(map(str, default))
+            add(flag, type=int, nargs="+", metavar="N", help=f"{purpose} (default: {shown})")
+        else:
+            metavar = "N" if isinstance(default, int) else "X"
+            add(flag, type=type(default), metavar=metavar, help=f"{purpose} (default: {default})")
+
+
+def run(args: argparse.Namespace) -> int:
+    require_extra("cloud", "torch", "gymnasium", "mujoco", "rich")
+    with stop_signals() as stopping:
+        _train(args, stopping)
+    return 0
+
+
+def _train(args: argparse.Namespace, stopping: Callable[[], bool]) -> None:
+    # The quick checks come before the slow imports, and all of them before anything is stored.
+    broker, channel = broker_from(args), checked_name("channel", args.channel)
+    load_fleet(args.fleet)
+
+    import torch
+
+    from edge_pulse_cloud.learner.learner import Learner
+    from edge_pulse_cloud.learner.tasks import resolve_task
+    from edge_pulse_cloud.training import checkpoints
+    from edge_pulse_cloud.training.loop import train
+    from edge_pulse_cloud.training.progress import show_end, show_progress
+
+    torch.set_num_threads(min(args.threads, _MAX_THREADS))
+    log_mujoco_warnings()
+    path = args.checkpoint or checkpoints.default_path(args.fleet, channel, args.resume)
+    _refuse_to_overwrite(path, args.resume)
+    saved = checkpoints.load(path) if path.exists() else None
+    config = _config(resolve_task(args.task), args, saved.config if saved else None)
+
+    with (
+        Learner(config, args.device, saved.learner if saved else None) as learner,
+        Publisher(
+            args.fleet,
+            broker=broker,
+            channel=channel,
+            precision=args.precision,
+            history=args.history,
+        ) as publisher,
+    ):
+        if saved is None and publisher.latest is not None:
+            _announce_replacement(publisher.latest.version, path, args.resume)
+        if stopping():
+            return
+        with checkpoints.claim(path), show_progress(args.steps, args.json) as report:
+            _refuse_to_overwrite(path, resume=saved is not None)
+            last = train(
+                learner,
+                publisher,
+                total_steps=args.steps,
+                checkpoint=path,
+                checkpoint_every_s=args.checkpoint_every,
+                report=report,
+                stopping=stopping,
+            )
+    show_end(last, args.steps, path, args.json)
+
+
+def _config(task: str, args: argparse.Namespace, saved: PPOConfig | None) -> PPOConfig:
+    given: dict[str, Any] = {"task": task}
+    for name in _SETTINGS:
+        if (value := getattr(args, name)) is not None:
+            given[name] = tuple(value) if isinstance(value, list) else value
+    if saved is None:
+        return PPOConfig(**given)
+    config = dataclasses.replace(saved, **given)
+    for name in ("task", "hidden_sizes", "initial_log_std"):
+        if getattr(config, name) != getattr(saved, name):
+            raise EdgePulseError(
+                f"the checkpoint has {name} {getattr(saved, name)}, not {getattr(config, name)}; "
+                "give the same, or start a new run without --resume"
+            )
+    return config
+
+
+def _refuse_to_overwrite(path: Path, resume: bool) -> None:
+    if path.is_dir():
+        raise EdgePulseError(f"{path} is a folder; give --checkpoint a file: {path / 'run.pt'}")
+    if path.exists() and not resume:
+        raise EdgePulseError(
+            f"{path} already exists; add --resume to continue it, or choose another --checkpoint"
+        )
+
+
+def _announce_replacement(version: int, path: Path, resume: bool) -> None:
+    """A mistyped checkpoint must not put an untrained policy on robots that have a good one."""
+    if resume:
+        raise EdgePulseError(
+            f"there is no checkpoint at {path}; give its place with --checkpoint, or leave out "
+            f"--resume to replace version {version} with an untrained policy"
+        )
+    message = f"an untrained policy replaces version {version}; --resume continues a run instead"
+    emit("new_run", message, logging.WARNING, version=version)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _count(text: str) -> int:
+    """Takes 500000, 500_000, 500,000 or 5e5."""
+    try:
+        value = float(text.replace(",", ""))
+    except ValueError:
+        value = 0.0
+    if value < 1 or not value.is_integer():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(value)

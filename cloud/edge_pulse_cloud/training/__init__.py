@@ -1,0 +1,1 @@
+"""What `edge-pulse train` puts around the learner: publishing, checkpoints and progress."""

@@ -1,0 +1,101 @@
+"""Shows a run's progress: as a bar on a terminal, else as plain lines or JSON lines."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from edge_pulse import Receipt
+from edge_pulse.events import printable
+
+
+@dataclass(frozen=True)
+class Update:
+    """One published release."""
+
+    receipt: Receipt
+    step: int
+    recent_return: float | None
+    steps_per_second: float
+
+
+Report = Callable[[Update], None]
+
+
+@contextmanager
+def show_progress(total_steps: int, json_lines: bool) -> Iterator[Report]:
+    out = sys.stdout
+    if json_lines:
+        with redirect_stdout(sys.stderr):  # A task's own prints must not land among the objects.
+            yield lambda update: _print_json(out, "update", update)
+    elif out.isatty():
+        with _bar(total_steps) as report:
+            yield report
+    else:
+        yield lambda u: print(f"step {u.step:,}/{total_steps:,}  {_summary(u)}", flush=True)
+
+
+def show_end(last: Update, total_steps: int, checkpoint: Path, json_lines: bool) -> None:
+    stopped = last.step < total_steps
+    if json_lines:
+        _print_json(sys.stdout, "done", last, stopped=stopped, checkpoint=str(checkpoint))
+        return
+    print(
+        f"{'Stopped' if stopped else 'Finished'} at step {last.step:,}, "
+        f"version {last.receipt.version}. Checkpoint: {printable(str(checkpoint))}\n"
+        "Add --resume to train further. Run `edge-pulse serve` so that devices can still catch up."
+    )
+
+
+def _print_json(out: TextIO, event: str, update: Update, **more: object) -> None:
+    fields = {
+        "event": event,
+        "version": update.receipt.version,
+        "digest": update.receipt.digest,
+        "step": update.step,
+        "return": update.recent_return,
+        "patch_bytes": update.receipt.patch_bytes,
+        "steps_per_second": round(update.steps_per_second, 1),
+    }
+    print(json.dumps(fields | more), file=out, flush=True)
+
+
+def _summary(update: Update) -> str:
+    mean = "-" if update.recent_return is None else f"{update.recent_return:,.0f}"
+    return (
+        f"version {update.receipt.version}  return {mean}  "
+        f"{update.receipt.patch_bytes / 1000:,.1f} kB  {update.steps_per_second:,.0f} steps/s"
+    )
+
+
+@contextmanager
+def _bar(total_steps: int) -> Iterator[Report]:
+    handlers = [
+        handler
+        for handler in logging.getLogger().handlers
+        if isinstance(handler, logging.StreamHandler) and handler.stream is sys.stderr
+    ]
+    stderr = sys.stderr
+    with Progress(
+        TextColumn("{task.percentage:3.0f}%"),
+        BarColumn(bar_width=None),
+        TimeRemainingColumn(),
+        TextColumn("{task.description}"),
+        redirect_stderr=stderr.isatty(),
+        refresh_per_second=2,
+    ) as progress:
+        task = progress.add_task("", total=total_steps)
+        # rich has replaced sys.stderr with a stream that prints above the bar.
+        for handler in handlers:
+            handler.setStream(sys.stderr)
+        try:
+            yield lambda u: progress.update(task, completed=u.step, description=_summary(u))
+        finally:
+            for handler in handlers:
+                handler.setStream(stderr)
