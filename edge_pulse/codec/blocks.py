@@ -5,7 +5,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from edge_pulse.codec import zstd
+from edge_pulse.codec import grid, zstd
+from edge_pulse.codec.changes import read_changes, write_changes
 from edge_pulse.codec.dtypes import BY_DTYPE, Array, words_of
 from edge_pulse.codec.wire import Reader, damaged
 
@@ -34,12 +35,21 @@ def write_blocks(old: Array | None, new: Array) -> Iterator[Coded]:
     for span, columns in _spans(new):
         after = _native(words[span])
         before = None if base is None else _native(base[span])
-        options: list[Coded] = []
-        if before is not None and not (before != after).any():
+        changed = None if before is None else before != after
+        changed_count = after.size if changed is None else int(np.count_nonzero(changed))
+        if not changed_count:
             yield Mode.UNCHANGED, b""
             continue
+        options: list[Coded] = []
         if old is not None and _is_byte_string(old) and _is_byte_string(new):
             options.append((Mode.BYTES, zstd.write_bytes(old, after, span.start, new.size)))
+        if on_grid := grid.write_grid(before, after, columns, mantissa_bits):
+            options.append((Mode.GRID, on_grid))
+        # Other codings rarely match a mode that has reached two bits for each changed byte.
+        settled = any(len(body) <= 8 + changed_count * after.itemsize // 4 for _, body in options)
+        if before is not None and changed is not None and not settled:
+            body = write_changes(before, after, changed, columns, mantissa_bits)
+            options.append((Mode.CHANGES, body))
         yield _cheapest(options, after, mantissa_bits)
 
 
@@ -80,6 +90,12 @@ def read_blocks(reader: Reader, mode: int, old: Array | None, new: Array) -> Non
             zstd.read_bytes(reader, old, block)
         elif mode == Mode.UNCHANGED and base is not None:
             block[:] = base[span]
+        elif mode == Mode.CHANGES and base is not None:
+            block[:] = base[span]
+            read_changes(reader, block, columns, mantissa_bits)
+        elif mode == Mode.GRID and mantissa_bits in grid.MANTISSA_BITS:
+            block[:] = 0 if base is None else base[span]
+            grid.read_grid(reader, block, columns)
         else:
             raise damaged(f"mode {mode} does not fit its tensor")
         if not words.dtype.isnative:
