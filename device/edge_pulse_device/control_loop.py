@@ -66,21 +66,18 @@ class ControlLoop:
             self._robot.hold()
             pacer.wait()
 
-    def _swap(self) -> ReadyPolicy | None:
+    def _swap(self) -> ReadyPolicy:
         newest = self._newest()
-        if newest is not None and newest is not self.active:
+        assert newest is not None, "a policy is only ever replaced by another"
+        if newest is not self.active:
             newest.policy.reset()
             self.active = newest
             announce_activation(newest.version, newest.digest)
-        return self.active
+        return newest
 
     def _run_episode(self, number: int) -> Literal["done", "fault", "stopped"]:
-        if self.active is not None:
-            self.active.policy.reset()
-        # A lookup can miss while a newer release is taking over.
-        self._hold_until(lambda: self._swap() is not None)
-        if (running := self.active) is None:
-            return "stopped"
+        running = self._swap()
+        running.policy.reset()
         first_version = running.version
         steps, total_reward, max_lateness_s = 0, 0.0, 0.0
         pacer = Pacer(self._robot.control_period_s / self._settings.speed, self._stopping)
@@ -99,7 +96,7 @@ class ControlLoop:
             if outcome.done:
                 break
             if self._settings.swap == "step":
-                running = self._swap() or running
+                running = self._swap()
         end: Literal["done", "fault"] = "fault" if outcome is None else "done"
         fields = {
             "number": number,

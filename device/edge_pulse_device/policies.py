@@ -1,4 +1,4 @@
-"""Builds and checks policies off the control loop, and hands them over to it."""
+"""Builds a release's policy and checks it against the robot, off the control loop."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -52,25 +52,3 @@ def prepare_policy(release: Release, robot: Robot) -> ReadyPolicy:
     if not np.isfinite(policy(np.zeros(robot.observation_size, np.float32))).all():
         raise EdgePulseError("the policy overflows float32 on an observation of zeros")
     return ReadyPolicy(release.version, release.digest, policy)
-
-
-class PolicyShelf:
-    """Holds the policies of the current release and of the one that is about to replace it.
-
-    A release is checked before it is stored, and storing can fail, so passing the check is not
-    enough to run. One thread adds and another looks up: the tuple is replaced whole, with no lock.
-    """
-
-    def __init__(self) -> None:
-        self._ready: tuple[ReadyPolicy, ...] = ()
-
-    def add(self, ready: ReadyPolicy, current: Release | None) -> None:
-        kept = self.find(current)
-        self._ready = (ready,) if kept is None else (kept, ready)
-
-    def find(self, release: Release | None) -> ReadyPolicy | None:
-        if release is not None:
-            for ready in self._ready:
-                if (ready.version, ready.digest) == (release.version, release.digest):
-                    return ready
-        return None

@@ -8,16 +8,16 @@ import torch
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.policy import Clip, Elu, Linear, Normalize, PolicyDescription, Relu, Tanh
 from edge_pulse_device.mlp import MlpPolicy
-from edge_pulse_device.policies import PolicyShelf, prepare_policy
+from edge_pulse_device.policies import prepare_policy
 
 ONES = np.ones(3, np.float32)
 EYE = np.eye(3, dtype=np.float32)
 ROBOT = SimpleNamespace(observation_size=3, action_size=3)
 
 
-def release(steps, weights, inputs=3, actions=3, version=1):
+def release(steps, weights, inputs=3, actions=3):
     files = {"policy.json": PolicyDescription(inputs, actions, tuple(steps)).to_json()}
-    return SimpleNamespace(version=version, digest=f"{version:x}", weights=weights, files=files)
+    return SimpleNamespace(version=1, digest="ab", weights=weights, files=files)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16])
@@ -108,14 +108,3 @@ def test_a_policy_that_overflows_at_rest_is_refused():
     weights = {"w": EYE * 1e30, "b": ONES * 1e30}
     with pytest.raises(EdgePulseError, match="overflows"):
         prepare_policy(release([Linear("w", "b")] * 2, weights), ROBOT)
-
-
-def test_the_current_policy_outlives_releases_that_were_checked_but_never_stored():
-    shelf = PolicyShelf()
-    current, unstored, newest = (release([], {}, version=version) for version in (1, 2, 3))
-    shelf.add(prepare_policy(current, ROBOT), None)
-    shelf.add(prepare_policy(unstored, ROBOT), current)
-    shelf.add(prepare_policy(newest, ROBOT), current)
-    assert shelf.find(current).version == 1
-    assert shelf.find(unstored) is None
-    assert shelf.find(newest).version == 3

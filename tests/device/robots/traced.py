@@ -1,0 +1,99 @@
+"""Robots for `--robot traced:FACTORY`. They append each call to a file in $TRACE_FOLDER."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+from edge_pulse_device import Outcome
+
+FOLDER = Path(os.environ["TRACE_FOLDER"])
+
+
+class Traced:
+    """An episode lasts until the test creates the file `end_episode`."""
+
+    def __init__(self, robot):
+        self.observation_size = robot.observation_size
+        self.action_size = robot.action_size
+        self.control_period_s = robot.control_period_s
+        self._robot = robot
+        self._trace = (FOLDER / "calls.jsonl").open("a", buffering=1)
+
+    def note(self, call, **fields):
+        self._trace.write(json.dumps({"call": call, **fields}) + "\n")
+
+    def reset(self, seed):
+        self.note("reset", seed=seed)
+        self._robot.reset(seed)
+
+    def observe(self):
+        return self._robot.observe()
+
+    def step(self, action):
+        self.note("step", observation=list(self.observe()), action=action.tolist())
+        reward, _ = self._robot.step(action)
+        done = (FOLDER / "end_episode").exists()
+        if done:
+            (FOLDER / "end_episode").unlink()
+        return Outcome(reward, done)
+
+    def hold(self):
+        self.note("hold")
+
+    def close(self):
+        self.note("close")
+        self._robot.close()
+
+
+class Still:
+    """HalfCheetah's sizes, without a simulator."""
+
+    observation_size, action_size, control_period_s = 17, 6, 0.01
+
+    def reset(self, seed):
+        print("a driver that chatters on standard output")
+
+    def observe(self):
+        return [0.5] * 17
+
+    def step(self, action):
+        return Outcome(float("nan"))
+
+    def close(self):
+        pass
+
+
+def cheetah():
+    from edge_pulse_sims.gym_robot import make_robot
+
+    return Traced(make_robot("HalfCheetah-v5"))
+
+
+def still():
+    return Traced(Still())
+
+
+def overheating():
+    class Overheating(Still):
+        def step(self, action):
+            raise RuntimeError("motor 3 is too hot")
+
+    return Traced(Overheating())
+
+
+def hanging():
+    class Hanging(Still):
+        def step(self, action):
+            time.sleep(600)
+
+    return Traced(Hanging())
+
+
+def unholdable():
+    class Unholdable(Traced):
+        def hold(self):
+            super().hold()
+            raise OSError("the bus is down")
+
+    return Unholdable(Still())
