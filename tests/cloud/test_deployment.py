@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 import paho.mqtt.client as mqtt
 import pytest
-from support.waiting import wait_until
 
 from edge_pulse import Broker, Publisher, Subscriber
 from edge_pulse.cli.main import _parser
 from edge_pulse_sims.processes import Child
+from support.waiting import wait_until
 
 CLOUD = Path(__file__).parents[2] / "cloud"
 CHANNEL = "ep/0123456789abcdef/default"
@@ -196,6 +196,17 @@ def test_a_retained_head_survives_a_restart(deployment):
     robot = deployment.connect("robot-1")
     robot.subscribe(f"{CHANNEL}/head")
     assert robot.topics_until("head") == ["head"]
+
+
+def test_a_renewed_certificate_needs_no_change_on_devices(deployment, secrets):
+    before = files_under(secrets / "ca"), files_under(secrets / "devices")
+    deployment.process.stop()
+    (secrets / "broker" / "server.crt").unlink()
+    assert make_secrets(secrets, "--host", "Fleet.example").returncode == 0
+    deployment.start()
+
+    assert deployment.connect("robot-1").verdict == "Success"
+    assert (files_under(secrets / "ca"), files_under(secrets / "devices")) == before
 
 
 def test_secrets_are_private_and_a_second_run_only_adds(secrets):
