@@ -43,38 +43,33 @@ class LocalBroker:
         self.port = _free_port()
         self.url = f"mqtt://{_HOST}:{self.port}"
         self._extra_config = extra_config
-        self._running: tuple[Child, tempfile.TemporaryDirectory[str]] | None = None
+        self._child: Child | None = None
 
     def start(self) -> None:
         """Start the broker, empty and always on the same port, and wait until it listens."""
         self.stop()
-        scratch = tempfile.TemporaryDirectory(prefix="edge-pulse-broker-")
-        folder = Path(scratch.name)
-        child = Child(self._command(folder), folder / "broker.log")
-        self._running = child, scratch
-        try:
-            self._wait_until_listening(child)
-        except BaseException:
-            self.kill()
-            raise
+        # The files are needed only until it listens, so a killed parent leaves none behind.
+        with tempfile.TemporaryDirectory(prefix="edge-pulse-broker-") as scratch:
+            self._child = Child(self._command(Path(scratch)), Path(scratch, "broker.log"))
+            try:
+                self._wait_until_listening(self._child)
+            except BaseException:
+                self.kill()
+                raise
 
     def stop(self) -> None:
         """Ask the broker to exit, and wait until it has."""
-        if self._running:
-            self._running[0].stop()
-        self.kill()
+        if self._child:
+            self._child.stop()
 
     def kill(self) -> None:
         """End the broker as a crash would."""
-        if self._running:
-            child, scratch = self._running
-            child.kill()
-            scratch.cleanup()
-            self._running = None
+        if self._child:
+            self._child.kill()
 
     @property
     def running(self) -> bool:
-        return self._running is not None and self._running[0].exit_code is None
+        return self._child is not None and self._child.exit_code is None
 
     def __enter__(self) -> Self:
         self.start()

@@ -49,10 +49,6 @@ class Child:
             raise
 
     @property
-    def pid(self) -> int:
-        return self._process.pid
-
-    @property
     def stdout(self) -> IO[bytes] | None:
         """The captured output, which its reader closes."""
         return self._process.stdout
@@ -64,6 +60,9 @@ class Child:
 
     def log_tail(self, lines: int = 12) -> str:
         return "\n".join(self._log.read_text(errors="replace").splitlines()[-lines:])
+
+    def send_signal(self, number: int) -> None:
+        self._process.send_signal(number)
 
     def stop(self, grace_s: float = 10.0) -> None:
         """Send SIGTERM, and SIGKILL if the process still runs after `grace_s`."""
