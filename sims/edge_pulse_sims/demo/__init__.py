@@ -1,0 +1,1 @@
+"""The demo: a learner and three robots on faulty links, end to end."""

@@ -1,0 +1,177 @@
+"""A run as one HTML page, with no script and nothing loaded from elsewhere."""
+
+import base64
+from collections.abc import Sequence
+from html import escape
+from importlib.resources import files
+from typing import NamedTuple
+
+from edge_pulse_sims.demo.charts import TimeChart
+from edge_pulse_sims.demo.plan import TASK
+from edge_pulse_sims.demo.record import RobotRecord, RunRecord
+from edge_pulse_sims.demo.wording import formats, rate, size, verdict, whole
+
+_CONTENT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; media-src data:"
+
+
+class Clip(NamedTuple):
+    caption: str
+    mp4: bytes
+
+
+def render_report(record: RunRecord, clips: Sequence[Clip] = ()) -> str:
+    style = files("edge_pulse_sims.demo").joinpath("report.css").read_text(encoding="utf-8")
+    plan = record.plan
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_CONTENT_POLICY}">
+<title>edge-pulse demo</title>
+<style>{style}</style>
+<h1>edge-pulse demo</h1>
+<p class="verdict {"bad" if record.differing else "good"}">{escape(verdict(record))}</p>
+<p class="note">PPO trained {TASK} for {record.step:,} steps with seed {plan.seed}. Its releases
+were signed, encrypted and sent through {escape(record.broker)}. The run took
+{record.elapsed_s:.0f} s. The last release's digest begins
+<code>{escape(record.digest[:12])}</code>.</p>
+{_robots(record)}
+{_clips(clips)}
+{_returns(record)}
+{_versions(record)}
+{_costs(record)}
+{_links(record)}
+</html>
+"""
+
+
+def _table(titles: Sequence[str], rows: Sequence[Sequence[str]], css_class: str = "") -> str:
+    """Titles and cells are HTML."""
+    head = "".join(f"<th>{title}</th>" for title in titles)
+    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
+    return (
+        f'<div class="scroll"><table class="{css_class}"><thead><tr>{head}</tr></thead>'
+        f"<tbody>{body}</tbody></table></div>"
+    )
+
+
+def _label(index: int, robot: RobotRecord) -> str:
+    return f'<b class="s{index}">●</b> {escape(robot.name)} ({escape(robot.profile.name)})'
+
+
+def _figure(record: RunRecord, chart: TimeChart) -> str:
+    for index, robot in enumerate(record.robots):
+        for outage in robot.outages:
+            tooltip = f"{robot.name}: link down for {outage.end_s - outage.start_s:.1f} s"
+            chart.band(outage.start_s, outage.end_s, f"s{index}", tooltip)
+    keys = [_label(index, robot) for index, robot in enumerate(record.robots)]
+    legend = "".join(f"<span>{key}</span>" for key in [*keys, '<b class="learner">- -</b> learner'])
+    return f'<p class="legend">{legend}</p><div class="scroll">{chart.svg()}</div>'
+
+
+def _robots(record: RunRecord) -> str:
+    rows = []
+    for index, robot in enumerate(record.robots):
+        returns = [
+            f"{whole(episode.total_return)} <small>version {episode.version}</small>"
+            for episode in robot.episodes
+        ] or ["-"]
+        same = robot not in record.differing
+        digest = (
+            f"<code>{escape((robot.stored_digest or 'none')[:12])}</code> "
+            f'<span class="{"good" if same else "bad"}">{"same" if same else "DIFFERS"}</span>'
+        )
+        rows.append([_label(index, robot), returns[0], returns[-1], digest])
+    return _table(["robot", "first return", "last return", "digest on its disk"], rows)
+
+
+def _clips(clips: Sequence[Clip]) -> str:
+    figures = "".join(
+        "<figure><video controls autoplay muted loop playsinline "
+        f'src="data:video/mp4;base64,{base64.b64encode(clip.mp4).decode()}"></video>'
+        f"<figcaption>{escape(clip.caption)}</figcaption></figure>"
+        for clip in clips
+    )
+    return f'<h2>Before and after</h2><div class="clips">{figures}</div>' if clips else ""
+
+
+def _returns(record: RunRecord) -> str:
+    training = [
+        (u.at_s, u.training_return) for u in record.updates if u.training_return is not None
+    ]
+    returns = [episode.total_return for robot in record.robots for episode in robot.episodes]
+    chart = TimeChart("Return over time", record.elapsed_s, returns + [r for _, r in training])
+    chart.line(training, "learner")
+    for index, robot in enumerate(record.robots):
+        chart.line([(e.at_s, e.total_return) for e in robot.episodes], f"s{index}")
+        for at_s, version, total_return in robot.episodes:
+            tooltip = f"{robot.name}: return {whole(total_return)} on version {version}"
+            chart.dot((at_s, total_return), 2.4, f"dot s{index}", tooltip)
+    return f"""<h2>Return</h2>
+<p class="note">Each dot is one episode, as the robot measured it, at {record.plan.speed:g} times
+real speed. The learner's line is a mean of recent training episodes, with exploration noise.
+A shaded band is an outage of the link of that colour.</p>
+{_figure(record, chart)}"""
+
+
+def _versions(record: RunRecord) -> str:
+    chart = TimeChart("Version over time", record.elapsed_s, [record.version])
+    chart.steps([(update.at_s, update.version) for update in record.updates], "learner")
+    for index, robot in enumerate(record.robots):
+        chart.steps([(arrival.at_s, arrival.version) for arrival in robot.arrivals], f"s{index}")
+    for index, robot in enumerate(record.robots):
+        for at_s, version, is_snapshot in robot.arrivals:
+            if is_snapshot:
+                tooltip = f"{robot.name}: snapshot of version {version}"
+                chart.dot((at_s, version), 4.5, f"ring s{index}", tooltip)
+    return f"""<h2>Version</h2>
+<p class="note">The newest release that each robot held. A ring is a snapshot; every other step is a
+patch. The fleet kept the last {record.plan.history} releases for catching up.</p>
+{_figure(record, chart)}"""
+
+
+def _costs(record: RunRecord) -> str:
+    cost = record.mean_cost
+    if cost is None:
+        return ""
+    rows = [
+        [
+            escape(name),
+            f"{byte_count:,}",
+            f"{byte_count / cost.patch:.1f}x",
+            size(byte_count * len(record.costs)),
+            f'<div class="bar" style="width:{100 * byte_count / max(cost):.1f}%"></div>',
+        ]
+        for name, byte_count in formats(cost, record.plan.precision)
+    ]
+    rounding = (
+        ""
+        if record.plan.precision == "exact"
+        else f"The learner trains in float32 and publishes a copy rounded to "
+        f"{escape(record.plan.precision)}; patches carry that copy exactly."
+    )
+    return f"""<h2>Bytes per update</h2>
+<p class="note">Computed from {len(record.costs)} of this run's {len(record.updates) - 1} updates.
+MQTT's own bytes are not counted. {rounding}</p>
+{_table(["format", "mean bytes", "ratio", "in all", ""], rows, "costs")}"""
+
+
+def _links(record: RunRecord) -> str:
+    titles = ["robot", "bandwidth", "delay", "outages", "time down", "patches", "snapshots"]
+    rows = [
+        [
+            _label(index, robot),
+            rate(robot.profile.down_bits_per_s),
+            f"{robot.profile.delay_s * 1000:g} ms",
+            str(len(robot.outages)),
+            f"{sum(outage.end_s - outage.start_s for outage in robot.outages):.0f} s",
+            str(robot.patches),
+            str(robot.snapshots),
+            size(robot.bytes_down),
+            size(robot.bytes_up),
+        ]
+        for index, robot in enumerate(record.robots)
+    ]
+    return f"""<h2>Links</h2>
+<p class="note">Bytes are counted by each link, and include MQTT, signatures and retries.</p>
+{_table([*titles, "received", "sent"], rows)}"""
