@@ -37,39 +37,66 @@ def read_fields(reader: Reader, widths: Array) -> Array:
     return fields
 
 
-def same_width(count: int, width: int) -> Array:
-    return np.full(count, width, np.uint64)
+def write_even_fields(values: Array, width: int) -> bytes:
+    """Like `write_fields` with one width, in fewer steps."""
+    rows = values.view(np.uint8).reshape(values.size, values.itemsize)
+    digits = np.unpackbits(rows, axis=1, count=width, bitorder="little")
+    return np.packbits(digits, bitorder="little").tobytes()
 
 
-def write_rice(values: Array, widths: Array) -> bytes:
+def read_even_fields(reader: Reader, count: int, width: int) -> Array:
+    packed = np.frombuffer(reader.take((count * width + 7) // 8), np.uint8)
+    digits = np.unpackbits(packed, count=count * width, bitorder="little")
+    if width == 1:
+        return digits.astype(np.uint64)
+    rows = np.zeros((count, 8), np.uint8)
+    rows[:, : (width + 7) // 8] = np.packbits(digits.reshape(count, width), 1, bitorder="little")
+    return rows.view(np.uint64).reshape(count)
+
+
+def write_rice(values: Array, widths: Array | int) -> bytes:
     """Write every quotient in unary, then every remainder, then the escaped quotients."""
     quotients = values >> widths
     stops = (np.minimum(quotients, RICE_ESCAPE).view(np.int64) + 1).cumsum()
     unary = np.zeros(stops[-1] + 1, np.uint8)
     unary[stops] = 1
-    out = np.packbits(unary[1:], bitorder="little").tobytes() + write_fields(values, widths)
+    out = np.packbits(unary[1:], bitorder="little").tobytes()
+    if isinstance(widths, int):
+        out += write_even_fields(values, widths)
+    else:
+        out += write_fields(values, widths)
     escaped = quotients[quotients >= RICE_ESCAPE]
     if escaped.size:
         width = int(escaped.max()).bit_length()
-        out += bytes([width]) + write_fields(escaped, same_width(escaped.size, width))
+        out += bytes([width]) + write_even_fields(escaped, width)
     return out
 
 
-def read_rice(reader: Reader, widths: Array) -> Array:
-    count = widths.size
+def read_rice(reader: Reader, count: int, widths: Array | int) -> Array:
     window = np.frombuffer(reader.peek(count * (RICE_ESCAPE + 1) // 8 + 1), np.uint8)
-    size = int(np.bitwise_count(window).cumsum(dtype=np.int64).searchsorted(count)) + 1
-    unary = np.unpackbits(np.frombuffer(reader.take(size), np.uint8), bitorder="little")
-    stops = unary.view(np.bool_).nonzero()[0][:count]
-    if stops.size < count:
-        raise damaged("a Rice code is too long")
+    stops = _first_ones(window, count)
+    reader.take(int(stops[-1]) // 8 + 1)
     quotients = gaps_between(stops).view(np.uint64)
-    values = read_fields(reader, widths)
+    if isinstance(widths, int):
+        values = read_even_fields(reader, count, widths)
+    else:
+        values = read_fields(reader, widths)
     escaped = (quotients >= RICE_ESCAPE).nonzero()[0]
     if escaped.size:
-        quotients[escaped] = read_fields(reader, same_width(escaped.size, reader.varint(64)))
+        quotients[escaped] = read_even_fields(reader, escaped.size, reader.varint(64))
     values |= quotients << widths
     return values
+
+
+def _first_ones(window: Array, count: int) -> Array:
+    # Most codes take under four unary bits a value, which spares unpacking the whole window.
+    size = count // 2 + 8
+    if size < window.size and np.bitwise_count(window[:size]).sum() < count:
+        size = int(np.bitwise_count(window).cumsum(dtype=np.int64).searchsorted(count)) + 1
+    ones = np.unpackbits(window[:size], bitorder="little").view(np.bool_).nonzero()[0]
+    if ones.size < count:
+        raise damaged("a Rice code does not end")
+    return ones[:count]
 
 
 def gaps_between(positions: Array) -> Array:

@@ -12,7 +12,8 @@ from edge_pulse.codec.wire import Reader, damaged
 
 BLOCK_WORDS = 1 << 19
 _SAMPLE_WORDS = 4096
-_LEAST_ZSTD_WORDS = 32
+_LEAST_PLANES_BYTES = 64
+_LEAST_PLANES_WORDS = 160
 
 
 class Mode(IntEnum):
@@ -64,8 +65,11 @@ def _cheapest(options: list[Coded], words: Array, mantissa_bits: int) -> Coded:
 
 
 def _planes_may_beat(best_bytes: int, words: Array, mantissa_bits: int) -> bool:
-    if min(words.size, best_bytes) < _LEAST_ZSTD_WORDS:
+    if best_bytes < _LEAST_PLANES_BYTES:
         return False
+    if words.size < _LEAST_PLANES_WORDS:
+        # Only repeated values outweigh the frames' headers.
+        return words.size > 1 and bool(words[0] == words[-1] or words[0] == words[1])
     if words.size <= _SAMPLE_WORDS or best_bytes >= words.nbytes:
         return True
     sample = words[:: words.size // _SAMPLE_WORDS | 1].copy()

@@ -56,4 +56,5 @@ class FloatFormat:
 
 
 def _counts(ranks: Array) -> Array:
-    return ranks ^ -(ranks >> (8 * ranks.itemsize - 1))
+    counts: Array = ranks ^ -(ranks >> (8 * ranks.itemsize - 1))
+    return counts

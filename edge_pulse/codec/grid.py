@@ -19,7 +19,7 @@ _MOST_FOUND_INDEX = 1 << 16
 # No subnormal or infinity can arise, so a flush-to-zero setting changes nothing.
 _LEAST_STEP, _MOST_STEP = 2.0**-100, 2.0**100
 _SAMPLE = 1024
-_LEAST_FRESH_WORDS = 16  # fewer values rarely reveal a grid without their old values
+_LEAST_FRESH_WORDS = 160  # for fewer values, a second search costs more time than it saves bytes
 
 
 def write_grid(old: Array | None, new: Array, columns: int, mantissa_bits: int) -> bytes | None:
@@ -72,10 +72,12 @@ def _indices(words: Array, step: np.floating) -> Array:
 
 
 def _moved(indices: Array, moves: Array, step: np.floating) -> Array:
+    """Turn `indices`, in place, into the values that the moves lead to."""
     # Adding a zero move would turn -0 into +0.
     positions = (moves != 0).nonzero()[0]
     indices[positions] += moves.view(np.int32).take(positions).astype(indices.dtype)
-    return indices * step
+    indices *= step
+    return indices
 
 
 def _smallest_magnitude(words: Array) -> np.floating:
@@ -88,11 +90,11 @@ def _smallest_magnitude(words: Array) -> np.floating:
 def _find_step(old: Array | None, new: Array) -> np.floating | None:
     stride = new.size // _SAMPLE | 1
     step = None
-    if new.size >= _LEAST_FRESH_WORDS:
-        step = _common_step(_reals(new[::stride]))
-    if step is None and old is not None and new.size <= _SAMPLE:
+    if old is not None and new.size <= _SAMPLE:
         # A value and its old self are often the only neighbours on a small tensor's grid.
         step = _common_step(_reals(np.concatenate([old, new])))
+    if step is None and new.size >= _LEAST_FRESH_WORDS:
+        step = _common_step(_reals(new[::stride]))
     if step is None or stride == 1:
         return step
     # A sample can miss the rare odd multiples, or the rare values, of a mostly zero tensor.

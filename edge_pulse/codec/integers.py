@@ -12,8 +12,8 @@ _MOST_FIELD_BITS = 32  # methods 0 to 32: plain fields of that width
 _RICE = 33  # methods 33 to 96: Rice codes with 0 to 63 low bits
 _PCODEC = 97
 
-_LEAST_PCODEC_COUNT = 96  # below this its table costs more than it saves
-_MOST_RICE_COUNT = 4096  # above this the table is nearly free
+_LEAST_PCODEC_COUNT = 160  # below this its table costs more than it saves
+_MOST_RICE_COUNT = 1024  # above this the table is nearly free
 _PAGE_COUNT = 1 << 16  # keeps each call into pcodec near a millisecond
 _PCODEC_FORMAT = b"\x04\x01"
 # Classic mode without deltas. Other modes size buffers from the stream, so this byte is never
@@ -28,7 +28,7 @@ _PCODEC_CONFIG = ChunkConfig(
 
 def write_integers(values: Array) -> bytes:
     count = values.size
-    lowered = int(values.all())
+    lowered = int(np.count_nonzero(values) == count)
     if lowered:
         values = values - 1
     width = int(values.max()).bit_length()
@@ -39,17 +39,21 @@ def write_integers(values: Array) -> bytes:
         rice_bits, low_bits = _best_rice(values, width)
         if rice_bits + 8 < best_bits:
             best_bits, method = rice_bits, _RICE + low_bits
-    if width and count >= _LEAST_PCODEC_COUNT:
+    if width and count >= _LEAST_PCODEC_COUNT and not _are_coin_flips(values, width):
         pages = b"".join(
             _write_page(values[start : start + _PAGE_COUNT])
             for start in range(0, count, _PAGE_COUNT)
         )
         if 8 * len(pages) < best_bits:
             return bytes([2 * _PCODEC + lowered]) + pages
-    head, wide = bytes([2 * method + lowered]), values.astype(np.uint64)
+    head = bytes([2 * method + lowered])
     if method <= _MOST_FIELD_BITS:
-        return head + bits.write_fields(wide, bits.same_width(count, width))
-    return head + bits.write_rice(wide, bits.same_width(count, method - _RICE))
+        return head + bits.write_even_fields(values, width)
+    return head + bits.write_rice(values.astype(np.uint64), method - _RICE)
+
+
+def _are_coin_flips(values: Array, width: int) -> bool:
+    return width == 1 and abs(int(np.count_nonzero(values)) / values.size - 0.5) < 0.04
 
 
 def _best_rice(values: Array, width: int) -> tuple[int, int]:
@@ -70,9 +74,9 @@ def _best_rice(values: Array, width: int) -> tuple[int, int]:
 def read_integers(reader: Reader, count: int, dtype: np.dtype[np.generic]) -> Array:
     method, lowered = divmod(reader.byte(), 2)
     if method <= _MOST_FIELD_BITS:
-        values = bits.read_fields(reader, bits.same_width(count, method))
+        values = bits.read_even_fields(reader, count, method)
     elif method < _PCODEC:
-        values = bits.read_rice(reader, bits.same_width(count, method - _RICE))
+        values = bits.read_rice(reader, count, method - _RICE)
     elif method == _PCODEC:
         values = np.empty(count, f"u{max(dtype.itemsize, 2)}")
         for start in range(0, count, _PAGE_COUNT):

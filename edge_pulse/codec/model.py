@@ -18,12 +18,12 @@ from edge_pulse.codec.integers import read_integers, write_integers
 from edge_pulse.codec.scales import Levels
 from edge_pulse.codec.wire import Reader, damaged, varint
 
-_LEAST_MODELLED_WORDS = 256
+_LEAST_MODELLED_WORDS = 512  # a smaller block would save a few bytes for thrice the time
 _LEAST_MODELLED_CHANGES = 24
 _LEAST_LEVELLED_CHANGES = 128
 _LEAST_SPARSE_WORDS = 1 << 17
 _MOST_SPARSE_SHARE = 0.03
-_SPARSE_OCTAVES = 6  # group the floats that change more often than about one time in 2 ** this
+_SPARSE_OCTAVES = 5  # group the floats that change more often than about one time in 2 ** this
 
 _FLOOR_OCTAVES = 2  # the floor's spacing is a quarter to an eighth of the expected move
 _LEAST_EXCESS = -48

@@ -43,7 +43,9 @@ def apply_patch(
 
 def encode(old: TensorSet, new: TensorSet) -> bytes:
     """Return the patch from `old` to `new`. The same sets always give the same bytes."""
-    out = io.BytesIO()  # unlike a join, it never holds the patch twice
+    # A join would hold the patch twice, and a growing buffer is copied with the GIL held.
+    # Reserved pages cost nothing until they are written.
+    out = io.BytesIO(bytes(new.nbytes))
     out.write(bytes([_MAGIC, _VERSION]))
     out.write(old.digest[:_BASE_CHECK_BYTES] + new.digest[:_RESULT_CHECK_BYTES])
     out.write(write_directory(old, new))
@@ -64,6 +66,7 @@ def encode(old: TensorSet, new: TensorSet) -> bytes:
                 out.write(body)
                 skipped = 0
         skipped = 0
+    out.truncate()
     return out.getvalue()
 
 

@@ -18,7 +18,7 @@ def write_positions(groups: list[Array], sizes: list[int]) -> bytes:
         inverted = 2 * positions.size > size
         listed = _complement(positions, size) if inverted else positions
         head.append(varint(2 * listed.size + inverted))
-        gaps.append(bits.gaps_between(listed))
+        gaps.append(bits.gaps_between(listed) if listed.size else listed)
     counts = [group.size for group in gaps]
     if any(counts):
         head.append(bits.write_rice(np.concatenate(gaps).view(np.uint64), _widths(counts, sizes)))
@@ -30,14 +30,16 @@ def read_positions(reader: Reader, sizes: list[int]) -> list[Array]:
     counts = [count for count, _ in heads]
     steps = np.empty(0, np.int64)
     if any(counts):
-        gaps = bits.read_rice(reader, _widths(counts, sizes))
+        gaps = bits.read_rice(reader, sum(counts), _widths(counts, sizes))
         steps = np.minimum(gaps, max(sizes)).view(np.int64) + 1
     groups, start = [], 0
     for (count, inverted), size in zip(heads, sizes, strict=True):
-        listed = steps[start : start + count].cumsum() - 1
+        listed = steps[start : start + count]
         start += count
-        if count and listed[-1] >= size:
-            raise damaged("a position is outside its tensor")
+        if count:
+            listed = listed.cumsum() - 1
+            if listed[-1] >= size:
+                raise damaged("a position is outside its tensor")
         groups.append(_complement(listed, size) if inverted else listed)
     return groups
 

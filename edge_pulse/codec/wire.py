@@ -38,7 +38,10 @@ class Reader:
         return data
 
     def byte(self) -> int:
-        return self.take(1)[0]
+        if self.at_end:
+            raise damaged("it ends early")
+        self._offset += 1
+        return self._data[self._offset - 1]
 
     def varint(self, most: int) -> int:
         value = 0

@@ -1,0 +1,71 @@
+"""Write tests/golden/patch_v1.json. Run it only to add a case: old patches must decode for ever."""
+
+import base64
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from edge_pulse.codec import EMPTY, TensorSet, encode
+
+GOLDEN = Path(__file__).parent.parent / "golden" / "patch_v1.json"
+
+
+def cases():
+    rng = np.random.default_rng(0)
+
+    def pair(old, new, dtype):
+        return {"w": old.astype(dtype)}, {"w": new.astype(dtype)}
+
+    def text(data):
+        return {"policy.json": np.frombuffer(data, np.uint8)}
+
+    small = rng.normal(size=(3, 4)).astype("f4")
+    yield (
+        "directory",
+        {"gone": small + 1, "kept": small, "turned": small + 2},
+        {
+            "kept": small,
+            "turned": (small + 2).reshape(4, 3),
+            "renamed": small + 1,
+            "count": np.array(7, ">i8"),
+            "twin": np.array(7, ">i8"),
+            "ü": np.zeros((0, 2), bool),
+        },
+    )
+    yield "planes", {}, {"w": rng.normal(size=300).astype("f2")}
+    document = json.dumps({f"joint{i}": i * i for i in range(30)}).encode()
+    yield "bytes", text(document), text(document.replace(b"joint7", b"left knee"))
+    weights = rng.normal(0, 0.05, (32, 32))
+    rates = rng.lognormal(size=(32, 1)) * rng.lognormal(size=32)
+    moved = weights + 1e-3 * rates * rng.normal(size=weights.shape)
+    yield "plain", *pair(weights[0], moved[0], "f8")
+    yield "full float32", *pair(weights[:16], moved[:16], "f4")
+    yield "full bfloat16", *pair(weights, moved, ml_dtypes.bfloat16)
+    yield "idle bits", *pair(weights.astype("f2"), moved.astype("f2"), "f4")
+    yield "integers", *pair(np.rint(weights * 500), np.rint(moved * 500), "i1")
+    large = np.resize(weights.ravel()[:16] * 4.0 ** -np.arange(16).clip(0, 5), 1 << 17)
+    nudged = large + (rng.random(large.size) < 0.003) * rng.normal(0, 1e-4, large.size)
+    yield "sparse", *pair(large, nudged, ml_dtypes.bfloat16)
+    ones = np.ones((1 << 19) + 3, "i1")
+    yield "unchanged block", *pair(ones, np.r_[ones[:-1], 5], "i1")
+    on_grid = [np.rint(x / 0.01).astype("f4") * np.float32(0.0123) for x in (weights, moved)]
+    yield "grid", *pair(*on_grid, "f4")
+
+
+def main():
+    golden = json.loads(GOLDEN.read_text()) if GOLDEN.exists() else {}
+    for name, old, new in cases():
+        old, new = TensorSet(old), TensorSet(new)
+        case = {
+            "base": base64.b64encode(encode(EMPTY, old)).decode(),
+            "patch": base64.b64encode(encode(old, new)).decode(),
+            "digest": new.digest.hex(),
+        }
+        golden.setdefault(name, case)
+    GOLDEN.write_text(json.dumps(golden, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
