@@ -13,6 +13,7 @@ from edge_pulse.codec.positions import read_positions, write_positions
 from edge_pulse.codec.wire import Reader
 
 _LEAST_RUN = 256  # a group with fewer changes shares the next group's statistics
+_BATCH = 1 << 14  # changes handled at once, so that their temporaries stay in the cache
 _WHOLE_BLOCK = -1  # labels the group that spans every position
 
 
@@ -35,19 +36,20 @@ def write_changes(
         hits = {_WHOLE_BLOCK: positions[large], **hits}
     parts = [model.write(), write_positions(list(hits.values()), _sizes(model.style, groups, old))]
     positions = _gather(groups, hits)
-    before, after = old.take(positions), new.take(positions)
-    fine_bits = b""
-    if model.form:
-        form = _without_idle_bits(model.form, model.idle_bits)
-        floors = floors_of(scale, positions, form, old.dtype)
-        words = after >> model.idle_bits
-        before, after = form.ranks(before >> model.idle_bits, floors), form.ranks(words, floors)
-        widths = form.fine_widths(after, floors)
-        fine = widths.astype(np.bool_).nonzero()[0]
-        fine_bits = bits.write_fields(words.take(fine), widths.take(fine).astype(np.uint64))
-    moves = bits.zigzag(after - before)
+    moves, fine_bits = np.empty(positions.size, old.dtype), []
+    for span, batch in _batches(positions):
+        before, after = old.take(batch), new.take(batch)
+        if model.form:
+            form = _without_idle_bits(model.form, model.idle_bits)
+            floors = floors_of(scale, batch, form, old.dtype)
+            words = after >> model.idle_bits
+            before, after = form.ranks(before >> model.idle_bits, floors), form.ranks(words, floors)
+            widths = form.fine_widths(after, floors)
+            fine = widths.astype(np.bool_).nonzero()[0]
+            fine_bits.append(bits.write_fields(words[fine], widths[fine].astype(np.uint64)))
+        moves[span] = bits.zigzag(after - before)
     parts += [write_integers(moves[run]) for run in _runs(hits)]
-    return b"".join([*parts, fine_bits])
+    return b"".join(parts + fine_bits)
 
 
 def read_changes(reader: Reader, block: Array, columns: int, mantissa_bits: int) -> None:
@@ -72,13 +74,20 @@ def read_changes(reader: Reader, block: Array, columns: int, mantissa_bits: int)
         block[positions] += bits.unzigzag(moves)
         return
     form = _without_idle_bits(model.form, model.idle_bits)
-    floors = floors_of(scale, positions, form, block.dtype)
-    ranks = form.ranks(block.take(positions) >> model.idle_bits, floors) + bits.unzigzag(moves)
-    widths = form.fine_widths(ranks, floors)
-    fine = widths.astype(np.bool_).nonzero()[0]
-    fine_bits = np.zeros_like(ranks)
-    fine_bits[fine] = bits.read_fields(reader, widths.take(fine).astype(np.uint64))
-    block[positions] = form.words(ranks, floors, widths, fine_bits) << model.idle_bits
+    for span, batch in _batches(positions):
+        floors = floors_of(scale, batch, form, block.dtype)
+        ranks = form.ranks(block[batch] >> model.idle_bits, floors) + bits.unzigzag(moves[span])
+        widths = form.fine_widths(ranks, floors)
+        fine = widths.astype(np.bool_).nonzero()[0]
+        fine_bits = np.zeros_like(ranks)
+        fine_bits[fine] = bits.read_fields(reader, widths[fine].astype(np.uint64))
+        block[batch] = form.words(ranks, floors, widths, fine_bits) << model.idle_bits
+
+
+def _batches(positions: Array) -> Iterator[tuple[slice, Array]]:
+    for start in range(0, positions.size, _BATCH):
+        span = slice(start, start + _BATCH)
+        yield span, positions[span]
 
 
 def _sizes(style: Style, groups: dict[int, Array], block: Array) -> list[int]:

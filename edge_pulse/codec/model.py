@@ -18,7 +18,9 @@ from edge_pulse.codec.integers import read_integers, write_integers
 from edge_pulse.codec.scales import Levels
 from edge_pulse.codec.wire import Reader, damaged, varint
 
-_LEAST_MODELLED_WORDS = 512  # a smaller block would save a few bytes for thrice the time
+# Smaller blocks would save a few bytes for thrice the time. Short floats gain most from a model.
+_LEAST_MODELLED_WORDS = 512
+_LEAST_MODELLED_SHORT_FLOATS = 192
 _LEAST_MODELLED_CHANGES = 24
 _LEAST_LEVELLED_CHANGES = 128
 _LEAST_SPARSE_WORDS = 1 << 17
@@ -137,7 +139,9 @@ def fit_model(old: Array, new: Array, positions: Array, columns: int, mantissa_b
     """Choose the model for a block that changed at `positions`."""
     count = positions.size
     levelled = 1 < columns < old.size and count >= _LEAST_LEVELLED_CHANGES
-    too_few = old.size < _LEAST_MODELLED_WORDS or count < _LEAST_MODELLED_CHANGES
+    short = mantissa_bits and old.itemsize == 2
+    least_words = _LEAST_MODELLED_SHORT_FLOATS if short else _LEAST_MODELLED_WORDS
+    too_few = old.size < least_words or count < _LEAST_MODELLED_CHANGES
     if too_few or not (mantissa_bits or levelled):
         return Model(Style.PLAIN, columns)
     before, after = old.take(positions), new.take(positions)

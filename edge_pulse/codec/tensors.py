@@ -42,8 +42,8 @@ def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
     try:
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
         if tensor.dtype == torch.bfloat16:
-            words: Array = tensor.view(torch.int16).numpy()
-            return words.view(np.dtype(ml_dtypes.bfloat16))
+            array: Array = tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+            return array
         return np.asarray(tensor.numpy())
     except (RuntimeError, TypeError, ValueError) as error:
         raise EdgePulseError(

@@ -48,6 +48,8 @@ def cases():
     large = np.resize(weights.ravel()[:16] * 4.0 ** -np.arange(16).clip(0, 5), 1 << 17)
     nudged = large + (rng.random(large.size) < 0.003) * rng.normal(0, 1e-4, large.size)
     yield "sparse", *pair(large, nudged, ml_dtypes.bfloat16)
+    tiled = np.resize(np.array([1e-3, 0.5, -0.5, 0.7, 0.9, 0.6, 0.8] + [0.75] * 40), 17_000)
+    yield "two batches", *pair(tiled, tiled + 1e-3, "f2")
     ones = np.ones((1 << 19) + 3, "i1")
     yield "unchanged block", *pair(ones, np.r_[ones[:-1], 5], "i1")
     on_grid = [np.rint(x / 0.01).astype("f4") * np.float32(0.0123) for x in (weights, moved)]
