@@ -1,1 +1,22 @@
-"""Signed, lossless weight patches over MQTT for robots on bad networks."""
+"""Signed, lossless weight patches over MQTT for robots on bad networks.
+
+These names are the library's public interface; its modules are private.
+"""
+
+from edge_pulse.codec import apply_patch, encode_patch
+from edge_pulse.errors import EdgePulseError
+from edge_pulse.mqtt.broker import Broker
+from edge_pulse.publisher import Publisher, Receipt
+from edge_pulse.release import Release
+from edge_pulse.subscriber import Subscriber
+
+__all__ = [
+    "Broker",
+    "EdgePulseError",
+    "Publisher",
+    "Receipt",
+    "Release",
+    "Subscriber",
+    "apply_patch",
+    "encode_patch",
+]

@@ -1,0 +1,199 @@
+"""Keeps a broker connected in a thread of its own, so that no other work delays the keepalive."""
+
+import logging
+import selectors
+import socket
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from random import SystemRandom
+from typing import Protocol
+
+from edge_pulse.events import emit
+from edge_pulse.mqtt.broker import Endpoint
+from edge_pulse.mqtt.session import SEND_WINDOW, Session
+from edge_pulse.protocol.actions import Action, Notice, Publish, Reconnect, Subscribe, Unsubscribe
+from edge_pulse.protocol.messages import MAX_MESSAGE_BYTES
+from edge_pulse.protocol.pacing import ReconnectBackoff
+
+MAX_INBOX_MESSAGES = 2048
+_MESSAGES_PER_TURN = 64
+_HARD_SEND_LIMIT = 2 * SEND_WINDOW
+
+
+class Machine(Protocol):
+    def connected(self, now: float) -> None: ...
+
+    def disconnected(self) -> None: ...
+
+    def receive(self, now: float, topic: str, payload: bytes) -> None: ...
+
+
+class Connection:
+    """One worker thread calls `deliver` and `perform`; `wake` and `close` are for any thread."""
+
+    def __init__(self, endpoint: Endpoint, client_id_prefix: str) -> None:
+        self._endpoint, self._rng = endpoint, SystemRandom()
+        # The suffix keeps two holders of one identity from throwing each other off the broker.
+        self._client_id = f"{client_id_prefix}-{self._rng.randbytes(4).hex()}"
+        self._changed = threading.Condition()
+        self._inbox: deque[tuple[str, bytes]] = deque()
+        self._outbox: deque[Publish | Subscribe | Unsubscribe | Reconnect] = deque()
+        self._session: Session | None = None
+        self._worker_session: Session | None = None  # the one that the worker has been told of
+        self._unacknowledged = 0
+        self._is_woken = False
+        self._closing = threading.Event()
+        self._bell, self._bell_pull = socket.socketpair()
+        self._bell_pull.setblocking(False)
+        self.problem: str | None = None  # why the broker is out of reach
+        self.bytes_received = self.bytes_sent = 0
+        self._thread = threading.Thread(target=self._run, name="edge-pulse mqtt", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._session is not None
+
+    @property
+    def room(self) -> int:
+        """How many more messages fit the send window."""
+        return max(SEND_WINDOW - self._unacknowledged, 0)
+
+    @property
+    def is_flushed(self) -> bool:
+        return self._session is self._worker_session is not None and not self._unacknowledged
+
+    def deliver(self, machine: Machine, timeout_s: float) -> None:
+        """Wait until something happens, and tell `machine` of it."""
+        with self._changed:
+            if not (self._inbox or self._is_woken or self._session is not self._worker_session):
+                self._changed.wait(max(timeout_s, 0))
+            self._is_woken = False
+            before, session = self._worker_session, self._session
+            self._worker_session = session
+            count = min(len(self._inbox), _MESSAGES_PER_TURN)
+            messages = [self._inbox.popleft() for _ in range(count)]
+        if session is not before:
+            machine.disconnected()
+            if session:
+                machine.connected(time.monotonic())
+        for topic, payload in messages:
+            machine.receive(time.monotonic(), topic, payload)
+
+    def perform(self, actions: list[Action]) -> None:
+        for action in actions:
+            if isinstance(action, Notice):
+                emit(action.event, action.message, action.level, **action.fields)
+                continue
+            with self._changed:
+                if self._session is None or self._session is not self._worker_session:
+                    continue  # meant for a session that has ended
+                if isinstance(action, Publish):
+                    if self._unacknowledged >= _HARD_SEND_LIMIT:
+                        continue  # one more lost message, which the protocol repairs
+                    self._unacknowledged += 1
+                    self.bytes_sent += len(action.payload)
+                self._outbox.append(action)
+        if self._outbox:
+            self._ring()
+
+    def wake(self) -> None:
+        with self._changed:
+            self._is_woken = True
+            self._changed.notify()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._ring()
+        # A thread that is still connecting cannot be interrupted; it ends by itself.
+        self._thread.join(1.0 if self.is_connected else 0.05)
+
+    def _ring(self) -> None:
+        with suppress(OSError):
+            self._bell_pull.send(b"!")
+
+    def _run(self) -> None:
+        backoff = ReconnectBackoff(self._rng)
+        use_mqtt5 = self._endpoint.mqtt_version != "3.1.1"
+        is_version_known = self._endpoint.mqtt_version != "auto"
+        with self._bell, self._bell_pull:
+            while not self._closing.is_set():
+                session = Session(
+                    self._endpoint, self._client_id, use_mqtt5, self._enqueue, self._acknowledged
+                )
+                try:
+                    session.connect()
+                    self._drive(session)
+                except Exception as error:  # paho raises many kinds on bytes that are not MQTT
+                    session.problem = f"it sent something that is not MQTT ({error!r})"
+                    session.may_dislike_version = True
+                self._set_session(None)
+                session.close()
+                is_version_known |= session.accepted_at is not None
+                if session.may_dislike_version and not is_version_known:
+                    use_mqtt5 = not use_mqtt5
+                    if not use_mqtt5:
+                        continue
+                self._report(session)
+                lasted_s = time.monotonic() - (session.accepted_at or float("inf"))
+                self._closing.wait(backoff.delay_after_s(lasted_s, session.bytes_received))
+
+    def _drive(self, session: Session) -> None:
+        # Not select(), which fails in a process with more than 1,024 open files.
+        with selectors.PollSelector() as selector:
+            selector.register(self._bell, selectors.EVENT_READ)
+            while not session.problem and not self._closing.is_set():
+                connection = session.client.socket()
+                if connection is None:
+                    session.work(is_readable=False)
+                    continue
+                writing = selectors.EVENT_WRITE if session.client.want_write() else 0
+                descriptor = connection.fileno()
+                selector.register(descriptor, selectors.EVENT_READ | writing)
+                is_readable = session.has_buffered_input
+                for key, events in selector.select(0 if is_readable else 1.0):
+                    if key.fileobj is self._bell:
+                        self._bell.recv(4096)
+                    elif events & selectors.EVENT_READ:
+                        is_readable = True
+                selector.unregister(descriptor)
+                while self._outbox:
+                    action = self._outbox.popleft()
+                    if isinstance(action, Reconnect):
+                        return
+                    session.perform(action)
+                session.work(is_readable)
+                if session.accepted_at is not None and self._session is None:
+                    self.problem = None
+                    self._set_session(session)
+                    emit("connected", f"connected to {self._endpoint.name}")
+
+    def _set_session(self, session: Session | None) -> None:
+        with self._changed:
+            self._session, self._unacknowledged = session, 0
+            self._outbox.clear()
+            self._changed.notify()
+
+    def _report(self, session: Session) -> None:
+        if session.problem is None or self._closing.is_set():
+            return
+        verb = "cannot reach" if session.accepted_at is None else "disconnected from"
+        problem = f"{verb} {self._endpoint.name}: {session.problem}"
+        if problem != self.problem:
+            self.problem = problem
+            emit("disconnected", f"{problem} (retrying)", logging.WARNING, reason=session.problem)
+
+    def _enqueue(self, topic: str, payload: bytes) -> None:
+        with self._changed:
+            self.bytes_received += len(payload)
+            if len(self._inbox) < MAX_INBOX_MESSAGES:
+                # One byte over the limit is enough for the protocol to refuse and count it.
+                self._inbox.append((topic, payload[: MAX_MESSAGE_BYTES + 1]))
+                self._changed.notify()
+
+    def _acknowledged(self) -> None:
+        with self._changed:
+            self._unacknowledged -= 1
+        self.wake()

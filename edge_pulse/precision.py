@@ -1,0 +1,102 @@
+"""Prepares a trainer's tensors for a release: rounds the weights if asked, and refuses NaN."""
+
+import re
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_pulse.codec import to_array
+from edge_pulse.errors import EdgePulseError
+
+PRECISIONS: dict[str, Any] = {"exact": None, "bf16": ml_dtypes.bfloat16, "fp16": np.float16}
+
+# A small error in one of these shifts every input or output, and they are few, so they stay exact.
+_NORMALISER_WORDS = {"normalizer", "normaliser", "normalize", "normalise", "normalization"}
+_STATISTIC_WORDS = {"mean", "var", "variance", "std", "count", "rms", "running", "stats"}
+_LIMIT_WORDS = {"low", "high", "min", "max"}
+_PARAMETER_WORDS = {"weight", "bias", "kernel"}
+_BLOCK_VALUES = 2**20
+
+
+class Precision:
+    def __init__(
+        self, name: str, keep_exact: Iterable[str] = (), allow_infinite: Iterable[str] = ()
+    ) -> None:
+        self._name = str(name).lower()
+        if self._name not in PRECISIONS:
+            raise EdgePulseError(f"unknown precision {name!r}; use one of {', '.join(PRECISIONS)}")
+        self._keep_exact = _patterns("keep_exact", keep_exact)
+        self._allow_infinite = _patterns("allow_infinite", allow_infinite)
+
+    def prepare(self, weights: Mapping[str, object]) -> dict[str, NDArray[Any]]:
+        """Return the arrays to publish, which may share memory with `weights`."""
+        if not isinstance(weights, Mapping):
+            raise EdgePulseError(
+                f"expected a mapping of names to tensors, not {type(weights).__name__}; "
+                "for a torch module, pass its state_dict()"
+            )
+        for name in weights:
+            if not isinstance(name, str):
+                raise EdgePulseError(f"the tensor name {name!r} is not text; use strings")
+        return {
+            name: self._prepared(name, to_array(name, value)) for name, value in weights.items()
+        }
+
+    def _prepared(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        if array.dtype.kind in "biu":
+            return array
+        is_finite = _all(np.isfinite, array)
+        if not is_finite and not _all(lambda block: ~np.isnan(block), array):
+            raise EdgePulseError(
+                f"tensor {name!r} holds a NaN, so nothing was published; training has diverged"
+            )
+        if not is_finite and not _matches(name, self._allow_infinite):
+            raise EdgePulseError(
+                f"tensor {name!r} holds an infinity, so nothing was published; if it is "
+                f"deliberate, pass allow_infinite=[{name!r}]"
+            )
+        dtype = PRECISIONS[self._name]
+        if dtype is None or array.dtype.kind == "c":
+            return array
+        if _is_statistic(name) or _matches(name, self._keep_exact):
+            return array
+        with np.errstate(over="ignore"):
+            rounded = array.astype(dtype)
+        if not _all(np.isfinite, rounded) and (np.isinf(rounded) != np.isinf(array)).any():
+            raise EdgePulseError(
+                f"tensor {name!r} holds a value too large for {self._name}, so nothing was "
+                f"published; use another precision, or pass keep_exact=[{name!r}]"
+            )
+        return rounded
+
+
+def _all(test: Any, array: NDArray[Any]) -> bool:
+    flat = array.reshape(-1)
+    with np.errstate(invalid="ignore"):
+        return all(
+            test(flat[start : start + _BLOCK_VALUES]).all()
+            for start in range(0, flat.size, _BLOCK_VALUES)
+        )
+
+
+def _is_statistic(name: str) -> bool:
+    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
+    if _NORMALISER_WORDS.intersection(words):
+        return True
+    if _PARAMETER_WORDS.intersection(words[-1:]):  # such as actor_mean.0.weight
+        return False
+    return bool((_STATISTIC_WORDS | _LIMIT_WORDS).intersection(words))
+
+
+def _patterns(option: str, patterns: Iterable[str]) -> tuple[str, ...]:
+    if not isinstance(patterns, Iterable):
+        raise EdgePulseError(f"{option} takes tensor names or patterns, such as ['mask', 'limit*']")
+    return (patterns,) if isinstance(patterns, str) else tuple(patterns)
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)

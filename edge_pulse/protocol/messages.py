@@ -1,0 +1,107 @@
+"""The bodies of the five messages, with the bound of every field."""
+
+from typing import Annotated, NamedTuple
+
+import msgspec
+from msgspec import Meta, Struct
+
+from edge_pulse.trust.credentials import Epoch, unpack
+
+MAX_MESSAGE_BYTES = 60_000
+MAX_CHUNK_BYTES = 48 * 1024
+MAX_CHUNKS = 2**24
+MAX_FETCH_CHUNKS = 32
+MAX_PATCHES = 256
+MAX_VERSION = 2**62
+# Larger transfers are never pushed: they would overflow the broker's queue for a slow device.
+MAX_STREAMED_BYTES = 2**20
+NO_BASE = b""
+
+_Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
+_Base = Annotated[bytes, Meta(max_length=32)]
+_Id = Annotated[bytes, Meta(max_length=12)]
+_Nested = Annotated[bytes, Meta(max_length=512)]
+_Version = Annotated[int, Meta(ge=1, le=MAX_VERSION)]
+_Index = Annotated[int, Meta(ge=0, lt=MAX_CHUNKS)]
+
+
+class Head(Struct, frozen=True, array_like=True):
+    """Assigns the content with this digest to an audience; "" is the whole channel."""
+
+    epoch: Epoch
+    version: _Version
+    digest: _Digest
+    audience: str = ""
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.epoch, self.version
+
+
+class SignedHead(NamedTuple):
+    head: Head
+    message: bytes
+
+
+class Transfer(Struct, frozen=True, array_like=True):
+    """Describes the patches that lead from `base` to a head's content."""
+
+    id: _Id
+    head: _Nested
+    base: _Base
+    size: Annotated[int, Meta(ge=1, lt=2**40)]
+    chunk_bytes: Annotated[int, Meta(ge=64, le=MAX_CHUNK_BYTES)]
+
+    @property
+    def chunk_count(self) -> int:
+        return -(-self.size // self.chunk_bytes)
+
+    def span(self, index: int) -> range:
+        return range(index * self.chunk_bytes, min((index + 1) * self.chunk_bytes, self.size))
+
+
+class Chunk(Struct, frozen=True, array_like=True):
+    transfer: Transfer
+    index: _Index
+    sent_ms: Annotated[int, Meta(ge=0, lt=2**32)]  # the sender's own clock; only changes matter
+    data: bytes
+
+
+class Offer(Struct, frozen=True, array_like=True):
+    """Tells one device what to fetch, and which transfer it should give up."""
+
+    transfer: Transfer
+    withdrawn: _Id = b""
+
+
+class Status(Struct, frozen=True, array_like=True):
+    """What a device holds. With NO_BASE and `wants_newest`, it is the snapshot request."""
+
+    certificate: _Nested
+    instance: _Id  # differs for each run, which shows two agents that share an identity
+    base: _Base
+    head: _Nested
+    wants_newest: bool
+
+
+class Fetch(Struct, frozen=True, array_like=True):
+    """Asks for chunks. `base` and `version` let a restarted publisher rebuild the transfer."""
+
+    certificate: _Nested
+    id: _Id
+    base: _Base
+    version: _Version
+    indexes: Annotated[tuple[_Index, ...], Meta(max_length=MAX_FETCH_CHUNKS)]
+
+
+class _Patches(Struct, frozen=True, array_like=True):
+    patches: Annotated[list[memoryview], Meta(max_length=MAX_PATCHES)]
+
+
+def join_patches(patches: list[bytes]) -> bytes:
+    """Return the bytes of a transfer: its patches, in the order in which they apply."""
+    return msgspec.msgpack.encode([patches])
+
+
+def split_patches(data: bytes | memoryview) -> list[memoryview]:
+    return unpack(_Patches, data).patches

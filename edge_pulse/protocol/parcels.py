@@ -1,0 +1,96 @@
+"""Transfers as the publisher holds them, and the queue of chunks that devices asked for."""
+
+import heapq
+from collections import OrderedDict
+from dataclasses import dataclass
+from itertools import count
+from math import inf
+
+from edge_pulse.protocol.messages import Transfer
+
+MAX_PARCELS = 1024
+MAX_PARCEL_BYTES = 256 * 2**20
+MAX_QUEUED_CHUNKS = 8192
+_LEAST_PARCELS = 3  # kept whatever their size, or a large model would be encoded for each request
+_FIRST_HOLD_S = 0.25
+_MOST_HOLD_S = 4.0
+_FORGET_SENT_S = 10.0
+
+
+@dataclass(frozen=True)
+class Parcel:
+    transfer: Transfer
+    data: bytes
+
+
+class ParcelCache:
+    """The most recently used parcels, by id and by the request that each answers."""
+
+    def __init__(self) -> None:
+        self._by_id: OrderedDict[bytes, Parcel] = OrderedDict()
+        self._ids: OrderedDict[tuple[bytes, int], bytes] = OrderedDict()
+        self._bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    def get(self, transfer_id: bytes) -> Parcel | None:
+        if transfer_id in self._by_id:
+            self._by_id.move_to_end(transfer_id)
+        return self._by_id.get(transfer_id)
+
+    def find(self, base: bytes, version: int) -> Parcel | None:
+        return self.get(self._ids.get((base, version), b""))
+
+    def put(self, base: bytes, version: int, parcel: Parcel) -> None:
+        self._ids[base, version] = parcel.transfer.id
+        if len(self._ids) > MAX_PARCELS:
+            self._ids.popitem(last=False)
+        if self.get(parcel.transfer.id) is None:
+            self._by_id[parcel.transfer.id] = parcel
+            self._bytes += len(parcel.data)
+        while len(self) > MAX_PARCELS or (
+            len(self) > _LEAST_PARCELS and self._bytes > MAX_PARCEL_BYTES
+        ):
+            self._bytes -= len(self._by_id.popitem(last=False)[1].data)
+
+
+ChunkKey = tuple[bytes, int]
+
+
+class ChunkQueue:
+    """Coalesces requests: a chunk waits once, and ever longer while it keeps being asked for.
+
+    A crowd that boots together is thus served by a few copies, and a lone device at once.
+    """
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[float, int, ChunkKey]] = []
+        self._waiting: set[ChunkKey] = set()
+        self._sent: OrderedDict[ChunkKey, tuple[float, float]] = OrderedDict()  # when, next hold
+        self._sequence = count()
+
+    def __len__(self) -> int:
+        return len(self._heap)
+
+    @property
+    def deadline(self) -> float:
+        return self._heap[0][0] if self._heap else inf
+
+    def add(self, now: float, key: ChunkKey) -> None:
+        if key not in self._waiting and len(self) < MAX_QUEUED_CHUNKS:
+            sent_at, hold_s = self._sent.get(key, (-inf, 0.0))
+            heapq.heappush(self._heap, (max(now, sent_at + hold_s), next(self._sequence), key))
+            self._waiting.add(key)
+
+    def pop(self, now: float) -> ChunkKey | None:
+        if now < self.deadline:
+            return None
+        key = heapq.heappop(self._heap)[2]
+        self._waiting.remove(key)
+        sent_at, hold_s = self._sent.pop(key, (-inf, 0.0))
+        is_busy = now - sent_at < _FORGET_SENT_S
+        self._sent[key] = now, min(2 * hold_s, _MOST_HOLD_S) if is_busy else _FIRST_HOLD_S
+        if len(self._sent) > MAX_QUEUED_CHUNKS:
+            self._sent.popitem(last=False)
+        return key

@@ -1,0 +1,365 @@
+"""The device's side of the protocol.
+
+The device holds one release, and knows the newest head that it has seen. While they differ it
+is behind, and it does the first of these that it can:
+
+1. Hand over a complete download that applies to what it holds (`ready`).
+2. Fetch what is missing of the usable download that lacks the fewest bytes.
+3. Say what it holds, until the publisher offers a transfer.
+
+Step patches pushed to the whole channel are downloads like any other. Repeats, old versions and
+gaps need no case of their own: they are downloads that are done, obsolete or not yet usable.
+"""
+
+import logging
+from collections.abc import Callable
+from math import inf
+from random import Random
+
+from edge_pulse.errors import MessageError
+from edge_pulse.protocol.actions import (
+    Action,
+    Notice,
+    Publish,
+    Reconnect,
+    Subscribe,
+    Unsubscribe,
+    notice_of_drop,
+)
+from edge_pulse.protocol.download import Download, FetchWindow
+from edge_pulse.protocol.messages import (
+    MAX_STREAMED_BYTES,
+    NO_BASE,
+    Chunk,
+    Fetch,
+    Head,
+    Offer,
+    SignedHead,
+    Status,
+    Transfer,
+    join_patches,
+)
+from edge_pulse.protocol.pacing import Backoff
+from edge_pulse.protocol.stream import StreamChoice
+from edge_pulse.protocol.topics import Topics
+from edge_pulse.protocol.wire import Wire
+from edge_pulse.trust.credentials import DeviceIdentity
+
+MAX_DOWNLOADS = 16
+STATUS_EVERY_S = 60.0
+_GAP_GRACE_S = 0.3  # a missing patch may only have been overtaken
+_RECONSIDER_S = 30.0  # how often a long download asks whether something cheaper has come up
+_ALERT_S = 5.0
+_NO_PATCHES = join_patches([])
+
+
+class Receiver:
+    def __init__(
+        self,
+        identity: DeviceIdentity,
+        channel: str,
+        rng: Random,
+        *,
+        held: SignedHead | None,
+        accepted: Head | None,
+        max_bytes: int,
+        max_bytes_per_s: float | None,
+        keep_chunk: Callable[[bytes, bytes], None],
+    ) -> None:
+        """`accepted` is the highest head ever stored, above `held` if storage was damaged.
+
+        `keep_chunk(transfer id, message)` is given what is worth passing to `restore` after a
+        restart.
+        """
+        self._identity, self._rng, self._max_bytes = identity, rng, max_bytes
+        self._wire = Wire(identity.fleet, channel, identity.signing_key, rng)
+        self._topics = Topics(identity.fleet.id, channel)
+        self._instance = rng.randbytes(6)
+        self._keep_chunk = keep_chunk
+        self._held, self._accepted, self._newest = held, accepted, accepted
+        self._given_up: Head | None = None  # too large, or not even its snapshot applied
+        self._conflict: Head | None = None
+        self._base_is_suspect = False
+        self._downloads: dict[bytes, Download] = {}
+        self._window = FetchWindow(rng, max_bytes_per_s)
+        # A push cannot be paced, so a device with a cap on its rate fetches everything.
+        self._stream = StreamChoice(rng, allowed=max_bytes_per_s is None)
+        self._asking = Backoff(rng, first_s=3.0, most_s=STATUS_EVERY_S)
+        self._storing = Backoff(rng, first_s=2.0, most_s=30.0)
+        self._status_sent_at = self._store_at = self._pushed_at = -inf
+        self._status_at = self._ask_at = inf
+        self._actions: list[Action] = []
+        self.online = False
+        self.dropped = 0
+
+    @property
+    def streaming(self) -> bool:
+        return self._stream.on
+
+    @property
+    def queue_lengths(self) -> dict[str, int]:
+        return {"downloads": len(self._downloads), "asked chunks": len(self._window.asked)}
+
+    def connected(self, now: float) -> None:
+        self.online = True
+        self._stream.restart()
+        self._asking.reset()
+        topics = (self._topics.to_device(self._identity.name), self._topics.head)
+        self._actions.append(Subscribe((*topics, self._topics.step) if self.streaming else topics))
+        self._status_at = self._ask_at = now + self._rng.uniform(0.02, _GAP_GRACE_S)
+
+    def disconnected(self) -> None:
+        self.online = False
+        self._window.start(None)
+        self._actions = [action for action in self._actions if isinstance(action, Notice)]
+
+    def restore(self, message: bytes) -> None:
+        """Take back a chunk that `keep_chunk` was given before a restart."""
+        try:
+            target, chunk = self._wire.open_from_publisher(message)
+        except MessageError:
+            return  # it will be fetched again
+        if isinstance(chunk, Chunk) and self._consider(-inf, target.head):
+            download = self._downloads.get(chunk.transfer.id) or self._begin(chunk.transfer, target)
+            if download and chunk.index not in download.chunks:
+                download.add(chunk.index, chunk.data)
+
+    def receive(self, now: float, topic: str, payload: bytes) -> None:
+        if not payload:
+            return  # someone cleared a retained message
+        try:
+            target, message = self._wire.open_from_publisher(payload)
+        except MessageError as error:
+            self.dropped += 1
+            self._actions += notice_of_drop(self.dropped, error)
+            return
+        is_news = self._consider(now, target.head)
+        if isinstance(message, Offer):
+            self._downloads.pop(message.withdrawn, None)
+        if isinstance(message, Head):
+            self._on_head(now, message)
+        if not is_news:
+            return
+        if target.head.digest == self._base:
+            self._adopt(target)
+        elif isinstance(message, Offer):
+            self._on_offer(message.transfer, target)
+        elif isinstance(message, Chunk):
+            self._on_chunk(now, message, target, payload, pushed=topic == self._topics.step)
+
+    def ready(self, now: float) -> Download | None:
+        """Return a complete download. The caller answers `stored`, `unusable` or `postpone`."""
+        best = self._best_download()
+        return best if best and not best.missing_bytes and now >= self._store_at else None
+
+    def stored(self, now: float, download: Download) -> None:
+        self._held, self._accepted = download.target, download.target.head
+        self._base_is_suspect = False
+        self._storing.reset()
+        self._asking.reset()
+        self._ask_at = now + _GAP_GRACE_S
+        self._downloads = {
+            key: other for key, other in self._downloads.items() if self._is_new(other.target.head)
+        }
+
+    def unusable(self, now: float, download: Download) -> None:
+        """The patches did not give the head's content: try a snapshot, then wait for a new head."""
+        del self._downloads[download.transfer.id]
+        if download.transfer.base == NO_BASE:
+            self._given_up = download.target.head
+        self._base_is_suspect = download.transfer.base != NO_BASE
+        self._ask_at = now + self._asking.next_delay_s()
+
+    def postpone(self, now: float) -> None:
+        """The disk refused. The download is kept, so that trying again costs no traffic."""
+        self._store_at = now + self._storing.next_delay_s()
+
+    def poll(self, now: float) -> list[Action]:
+        if self.online:
+            self._fetch(now)
+            if now >= self._next_status_at:
+                self._send_status(now)
+            if now >= self._stream.retry_at and not self._is_behind:
+                self._stream.rejoin(now)
+                message = "caught up; taking every step patch again"
+                self._actions += [
+                    Subscribe((self._topics.step,)),
+                    Notice("link_recovered", message, logging.INFO),
+                ]
+        actions, self._actions = self._actions, []
+        return actions
+
+    @property
+    def deadline(self) -> float:
+        """When to call `ready` and `poll` next, if nothing arrives before."""
+        best = self._best_download()
+        store_at = self._store_at if best and not best.missing_bytes else inf
+        if not self.online:
+            return store_at
+        rejoin_at = inf if self._is_behind else self._stream.retry_at
+        return min(store_at, rejoin_at, self._window.deadline, self._next_status_at)
+
+    @property
+    def _base(self) -> bytes:
+        return NO_BASE if self._held is None or self._base_is_suspect else self._held.head.digest
+
+    @property
+    def _is_behind(self) -> bool:
+        return self._held is None if self._newest is None else self._is_new(self._newest)
+
+    def _is_new(self, head: Head) -> bool:
+        if self._given_up and head.order <= self._given_up.order:
+            return False
+        if self._accepted is None or head.order > self._accepted.order:
+            return True
+        return head == self._accepted and (self._held is None or self._held.head != head)
+
+    def _consider(self, now: float, head: Head) -> bool:
+        """Learn of a head, and return whether its content is wanted."""
+        for known in (self._accepted, self._newest):
+            if known and known.order == head.order and known.digest != head.digest:
+                self._report_conflict(head)
+        if self._newest is None or head.order > self._newest.order:
+            if not self._is_behind:
+                self._ask_at = now + _GAP_GRACE_S * self._rng.uniform(1, 2)
+            self._newest = head
+        return self._is_new(head)
+
+    def _report_conflict(self, head: Head) -> None:
+        if head != self._conflict:
+            self._conflict = head
+            message = (
+                f"saw two contents for version {head.version}, and will accept only one; the "
+                "fleet folder was restored from a backup, or two copies of it are publishing"
+            )
+            self._actions.append(Notice("conflict", message, fields={"version": head.version}))
+
+    def _on_head(self, now: float, head: Head) -> None:
+        # A publisher is there, so a long backoff would only waste time.
+        soon = max(now, self._status_sent_at + _ALERT_S) + self._rng.uniform(_GAP_GRACE_S, 1)
+        self._ask_at = min(self._ask_at, soon)
+        self._window.publisher_is_alive()
+        if head == self._conflict or (self._accepted and head.order < self._accepted.order):
+            # The publisher may have lost its history; our status shows it the later head.
+            self._status_at = min(self._status_at, soon + _ALERT_S)
+
+    def _adopt(self, target: SignedHead) -> None:
+        """A new version of the content already held needs no transfer."""
+        transfer = Transfer(b"same", target.message, self._base, len(_NO_PATCHES), 64)
+        self._downloads[transfer.id] = download = Download(transfer, target)
+        download.add(0, _NO_PATCHES)
+
+    def _on_offer(self, transfer: Transfer, target: SignedHead) -> None:
+        best = self._best_download()
+        if transfer.id in self._downloads or transfer.base not in (NO_BASE, self._base):
+            return
+        # Changing only to fewer bytes means that even the slowest link finishes something.
+        if best and transfer.size >= best.missing_bytes:
+            return
+        if self._begin(transfer, target) and best:
+            self._downloads.pop(best.transfer.id, None)
+
+    def _on_chunk(
+        self, now: float, chunk: Chunk, target: SignedHead, payload: bytes, pushed: bool
+    ) -> None:
+        download = self._downloads.get(chunk.transfer.id)
+        if download is None and chunk.transfer.size <= MAX_STREAMED_BYTES:
+            download = self._begin(chunk.transfer, target)
+        if download is None or download.transfer != chunk.transfer:
+            return
+        if chunk.index in download.chunks:
+            return
+        download.add(chunk.index, chunk.data)
+        if download is self._window.download and self._window.arrived(now, chunk.index):
+            self._actions.append(Unsubscribe((self._topics.chunk(chunk.transfer.id, chunk.index),)))
+            if download.missing_bytes:
+                self._keep_chunk(chunk.transfer.id, payload)
+        if pushed and self.streaming:
+            self._on_pushed(now, chunk, download)
+
+    def _on_pushed(self, now: float, chunk: Chunk, download: Download) -> None:
+        if len(download.chunks) > 1:
+            self._window.observe_gap(now - self._pushed_at)
+        self._pushed_at = now
+        is_last = chunk.index == chunk.transfer.chunk_count - 1
+        download.pushed_until = now + (_GAP_GRACE_S if is_last else self._window.arrival_s)
+        if self._stream.is_backlogged(now, chunk.sent_ms):
+            self._leave_stream(now, Reconnect())
+        elif len(self._downloads) >= MAX_DOWNLOADS:
+            self._leave_stream(now, Unsubscribe((self._topics.step,)))
+
+    def _leave_stream(self, now: float, how: Action) -> None:
+        self._stream.leave(now)
+        message = "releases come faster than they can be taken; fetching several steps at a time"
+        self._actions += [Notice("link_slow", message, logging.INFO), how]
+
+    def _begin(self, transfer: Transfer, target: SignedHead) -> Download | None:
+        if transfer.size > self._max_bytes:
+            self._given_up = target.head
+            reason = (
+                f"it takes {transfer.size} bytes and the limit is {self._max_bytes}; "
+                "raise max_release_bytes"
+            )
+            self._actions.append(rejection(target.head.version, reason))
+            return None
+        if len(self._downloads) >= MAX_DOWNLOADS:
+            best = self._best_download()
+            del self._downloads[next(k for k, d in self._downloads.items() if d is not best)]
+        self._downloads[transfer.id] = download = Download(transfer, target)
+        return download
+
+    def _best_download(self) -> Download | None:
+        usable = [d for d in self._downloads.values() if d.transfer.base in (NO_BASE, self._base)]
+        # Of complete ones, the newest; it makes the others obsolete.
+        return min(usable, key=lambda d: (d.missing_bytes, -d.target.head.version), default=None)
+
+    def _fetch(self, now: float) -> None:
+        best = self._best_download()
+        download = best if best and best.missing_bytes else None
+        if download is not self._window.download:
+            if self._window.download and self._window.asked:
+                self._actions.append(Unsubscribe(self._chunk_topics(self._window.asked)))
+            self._window.start(download)
+        already_asked = set(self._window.asked)
+        if download and (indexes := self._window.due(now)):
+            if fresh := [index for index in indexes if index not in already_asked]:
+                self._actions.append(Subscribe(self._chunk_topics(fresh)))
+            transfer, version = download.transfer, download.target.head.version
+            certificate = self._identity.certificate
+            self._send(Fetch(certificate, transfer.id, transfer.base, version, tuple(indexes)))
+
+    def _chunk_topics(self, indexes: list[int]) -> tuple[str, ...]:
+        download = self._window.download
+        return tuple(self._topics.chunk(download.transfer.id, i) for i in indexes if download)
+
+    @property
+    def _next_status_at(self) -> float:
+        if not self._is_behind:
+            return self._status_at
+        if self._best_download() is None:
+            return min(self._status_at, self._ask_at)
+        return min(self._status_at, max(self._ask_at, self._status_sent_at) + _RECONSIDER_S)
+
+    def _send_status(self, now: float) -> None:
+        best = self._best_download()
+        if best is None:
+            # With no head since connecting, the broker may have lost the retained one.
+            wants_newest = self._given_up is None or self._is_behind
+        else:
+            wants_newest = best.missing_bytes > 0 and best.target.head != self._newest
+        head = self._held.message if self._held else b""
+        self._send(
+            Status(self._identity.certificate, self._instance, self._base, head, wants_newest)
+        )
+        self._status_sent_at = now
+        self._status_at = now + STATUS_EVERY_S * self._rng.uniform(0.75, 1.25)
+        self._ask_at = now + self._asking.next_delay_s()
+
+    def _send(self, message: Status | Fetch) -> None:
+        topic = self._topics.from_device(self._identity.name)
+        self._actions.append(Publish(topic, self._wire.seal(message)))
+
+
+def rejection(version: int, reason: str) -> Notice:
+    message = f"rejected version {version}: {reason}"
+    return Notice("rejected", message, fields={"version": version, "reason": reason})

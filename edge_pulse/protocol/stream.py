@@ -1,0 +1,50 @@
+"""Decides whether a device takes every step patch, or fetches several steps at a time.
+
+A backlog is invisible from inside it: patches keep arriving in order, only later and later. So
+each chunk carries the sender's clock, and the device watches the difference from its own grow.
+Neither clock has to be right.
+"""
+
+from math import inf
+from random import Random
+
+from edge_pulse.protocol.pacing import Backoff
+
+MAX_BACKLOG_S = 4.0
+_DRIFT = 0.001  # how fast two clocks may part without looking like a backlog
+_STABLE_S = 60.0
+
+
+class StreamChoice:
+    def __init__(self, rng: Random, allowed: bool) -> None:
+        self.on = self._allowed = allowed
+        self._retry = Backoff(rng, first_s=15.0, most_s=240.0)
+        self._changed_at = self._retry_at = -inf
+        self.restart()
+
+    def restart(self) -> None:
+        """Forget the delays of an earlier session."""
+        self._least_delay_s, self._sampled_at, self._late_chunks = inf, inf, 0
+
+    def is_backlogged(self, now: float, sent_ms: int) -> bool:
+        """Take note of a pushed chunk."""
+        delay_s = now - sent_ms / 1000
+        drift_s = _DRIFT * max(now - self._sampled_at, 0)
+        self._least_delay_s, self._sampled_at = min(self._least_delay_s + drift_s, delay_s), now
+        late = delay_s > self._least_delay_s + MAX_BACKLOG_S
+        self._late_chunks = self._late_chunks + 1 if late else 0
+        return self._late_chunks >= 2  # one alone may just have been overtaken
+
+    def leave(self, now: float) -> None:
+        if now - self._changed_at >= _STABLE_S:
+            self._retry.reset()
+        self.on, self._changed_at = False, now
+        self._retry_at = now + self._retry.next_delay_s()
+
+    @property
+    def retry_at(self) -> float:
+        return inf if self.on or not self._allowed else self._retry_at
+
+    def rejoin(self, now: float) -> None:
+        self.on, self._changed_at = True, now
+        self.restart()

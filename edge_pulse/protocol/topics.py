@@ -1,0 +1,21 @@
+"""The MQTT topics of one channel."""
+
+from edge_pulse.names import escaped
+
+
+class Topics:
+    def __init__(self, fleet_id: str, channel: str) -> None:
+        self._prefix = f"ep/{fleet_id}/{escaped(channel)}"
+        self.head = f"{self._prefix}/head"
+        self.step = f"{self._prefix}/step"
+        self.from_any_device = f"{self._prefix}/from/+"
+
+    def chunk(self, transfer_id: bytes, index: int) -> str:
+        """A topic per chunk: one copy serves all who asked, and reaches nobody who did not."""
+        return f"{self._prefix}/chunk/{transfer_id.hex()}/{index}"
+
+    def to_device(self, name: str) -> str:
+        return f"{self._prefix}/to/{escaped(name)}"
+
+    def from_device(self, name: str) -> str:
+        return f"{self._prefix}/from/{escaped(name)}"

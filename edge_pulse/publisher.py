@@ -1,0 +1,193 @@
+"""Publishes releases: stores each in the fleet's catalogue, and sends it in the background."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from random import SystemRandom
+from typing import Any, Self
+
+from edge_pulse.codec import DEFAULT_MAX_BYTES, TensorSet
+from edge_pulse.errors import EdgePulseError, StoreError
+from edge_pulse.events import emit
+from edge_pulse.limits import require_positive
+from edge_pulse.mqtt.broker import Broker, endpoint_of
+from edge_pulse.mqtt.connection import Connection
+from edge_pulse.names import DEFAULT_CHANNEL, checked_name, escaped
+from edge_pulse.precision import Precision
+from edge_pulse.protocol.sender import Sender
+from edge_pulse.release import Release, pack, unpack
+from edge_pulse.store.catalogue import Catalogue, History
+from edge_pulse.store.contents import ContentCache
+from edge_pulse.store.database import Database
+from edge_pulse.store.disk import FileLock, make_folder
+from edge_pulse.trust.fleet import Folder, load_publisher
+from edge_pulse.worker import Worker
+
+LINGER_S = 3.0
+_POLL_S = 0.1  # how soon another process's release, or its lease, is picked up
+
+
+@dataclass(frozen=True)
+class Receipt:
+    version: int
+    digest: str
+    patch_bytes: int
+
+
+class Publisher:
+    """Publishes to one channel of a fleet, and answers its devices for as long as it is open.
+
+    `precision` is "exact", or "bf16" or "fp16" to round a copy of the weights. `keep_exact` and
+    `allow_infinite` take tensor names or shell patterns. A device that is further behind than
+    `history` releases, or `history_bytes` of them, gets a snapshot.
+    """
+
+    def __init__(
+        self,
+        fleet: Folder,
+        broker: Broker | str,
+        channel: str = DEFAULT_CHANNEL,
+        *,
+        precision: str = "exact",
+        keep_exact: Iterable[str] = (),
+        allow_infinite: Iterable[str] = (),
+        history: int = History.releases,
+        history_bytes: int = History.max_bytes,
+        max_release_bytes: int = DEFAULT_MAX_BYTES,
+    ) -> None:
+        require_positive(
+            history=history, history_bytes=history_bytes, max_release_bytes=max_release_bytes
+        )
+        self._precision = Precision(precision, keep_exact, allow_infinite)
+        self._max_release_bytes = max_release_bytes
+        self._channel, self._endpoint = checked_name("channel", channel), endpoint_of(broker)
+        folder = Path(fleet).expanduser()
+        self._identity = load_publisher(folder)
+        self._lock = threading.Lock()
+        self._is_closed = False
+        self._connection: Connection | None = None
+        self._flush_wanted, self._flushed = False, threading.Event()
+
+        with ExitStack() as resources:
+            kept, contents = History(int(history), int(history_bytes)), ContentCache()
+
+            def catalogue() -> Catalogue:
+                database = Database.open(folder)
+                resources.callback(database.close)
+                return Catalogue(database, self._channel, kept, contents, time.time)
+
+            # One each, so that a long publish does not stop the sending.
+            self._catalogue, self._sent_catalogue = catalogue(), catalogue()
+            self._lease = _lease_of(folder, self._channel)
+            resources.callback(self._lease.close)
+            self._take_lease()
+            self._resources = resources.pop_all()
+        self._worker = Worker("edge-pulse publisher", self._turn)
+        self._worker.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def publish(
+        self,
+        weights: Mapping[str, Any],
+        *,
+        files: Mapping[str, bytes] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Receipt:
+        """Copy and store one release. It is on disk when this returns, and is sent afterwards."""
+        packed = pack(self._precision.prepare(weights), files or {}, metadata or {})
+        size = sum(array.nbytes for array in packed.values())
+        if size > self._max_release_bytes:
+            raise EdgePulseError(
+                f"the release takes {size} bytes and the limit is {self._max_release_bytes}; "
+                "raise max_release_bytes here and on the devices"
+            )
+        with self._lock:
+            self._require_open()
+            entry = self._catalogue.add(lambda previous: TensorSet.copy_of(packed, like=previous))
+        if self._connection:
+            self._connection.wake()
+        return Receipt(entry.version, entry.digest.hex(), entry.patch_bytes)
+
+    @property
+    def latest(self) -> Release | None:
+        """The channel's newest release, as devices will hold it."""
+        with self._lock:
+            self._require_open()
+            newest = self._catalogue.newest_content()
+        return unpack(newest[0].version, newest[1]) if newest else None
+
+    def close(self) -> None:
+        """Stop, after at most three seconds for the newest release to reach the broker."""
+        with self._lock:
+            if self._is_closed:
+                return
+            self._is_closed = True
+        try:
+            self._linger()
+        finally:
+            self._worker.stop(lambda: self._connection.wake() if self._connection else None)
+            if self._connection:
+                self._connection.close()
+            self._resources.close()
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise EdgePulseError("this Publisher is closed; open a new one")
+
+    def _linger(self) -> None:
+        connection = self._connection
+        if connection is None:
+            return
+        self._flush_wanted = True
+        connection.wake()
+        give_up_at = time.monotonic() + LINGER_S
+        while not self._flushed.wait(0.02):
+            if connection.problem or time.monotonic() > give_up_at:
+                with suppress(StoreError):
+                    if newest := self._catalogue.newest():
+                        message = (
+                            f"version {newest.version} is stored but may not have reached the "
+                            "broker; devices will get it from `edge-pulse serve` or any Publisher"
+                        )
+                        emit("unsent", message, logging.WARNING, version=newest.version)
+                return
+
+    def _take_lease(self) -> None:
+        if self._lease.acquire():
+            catalogue = self._sent_catalogue
+            self._sender = Sender(
+                self._identity, self._channel, catalogue, SystemRandom(), pushed=catalogue.newest()
+            )
+            self._connection = Connection(self._endpoint, f"ep-{self._identity.fleet.id}-publisher")
+
+    def _turn(self) -> None:
+        connection = self._connection
+        if connection is None:
+            if not self._worker.stopping.wait(_POLL_S):
+                self._take_lease()
+            return
+        sender = self._sender
+        due_in_s = sender.deadline - time.monotonic() if connection.room else _POLL_S
+        connection.deliver(sender, min(due_in_s, _POLL_S))
+        connection.perform(sender.poll(time.monotonic(), connection.room))
+        if self._flush_wanted and sender.finish() and connection.is_flushed:
+            self._flushed.set()
+
+
+def _lease_of(folder: Path, channel: str) -> FileLock:
+    try:
+        make_folder(folder / "leases")
+        return FileLock(folder / "leases" / escaped(channel))
+    except OSError as error:
+        raise StoreError(
+            f"cannot write in {folder} ({error.strerror}); it must be writable by this user"
+        ) from error

@@ -1,0 +1,1 @@
+"""What publishers and devices keep on disk."""

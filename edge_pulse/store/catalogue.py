@@ -1,0 +1,213 @@
+"""One channel's releases in the fleet's catalogue, and the cheapest route between two of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from sqlite3 import Connection
+from typing import NamedTuple
+
+from edge_pulse import codec
+from edge_pulse.codec import EMPTY, TensorSet
+from edge_pulse.errors import PatchError, StoreError
+from edge_pulse.protocol.messages import MAX_PATCHES, MAX_VERSION, NO_BASE
+from edge_pulse.protocol.sender import Entry, Route
+from edge_pulse.store.contents import ContentCache
+from edge_pulse.store.database import Database
+
+MAX_REPLAY = 32  # patches between two stored snapshots
+_PART_BYTES = 8 * 2**20
+_ANY_SIZE = 2**62  # our own patches; the size was checked when they were published
+
+
+@dataclass(frozen=True)
+class History:
+    """How much of the past is kept for devices that are behind. The newest is always kept."""
+
+    releases: int = 64
+    max_bytes: int = 2**30
+
+
+class _Row(NamedTuple):
+    version: int
+    digest: bytes
+    patch_bytes: int | None
+    snapshot_bytes: int | None
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(self.version, self.digest, self.patch_bytes or self.snapshot_bytes or 0)
+
+
+class Catalogue:
+    def __init__(
+        self,
+        database: Database,
+        channel: str,
+        history: History,
+        contents: ContentCache,
+        wall_clock: Callable[[], float],
+    ) -> None:
+        self._database, self._channel, self._history = database, channel, history
+        self._contents, self._wall_clock = contents, wall_clock
+
+    def newest(self) -> Entry | None:
+        with self._database.reading() as sql:
+            rows = self._rows(sql, limit=1)
+        return rows[0].entry if rows else None
+
+    def newest_content(self) -> tuple[Entry, TensorSet] | None:
+        with self._database.reading() as sql:
+            rows = self._rows(sql)
+            return (rows[-1].entry, self._content(sql, rows, len(rows) - 1)) if rows else None
+
+    def add(self, build: Callable[[TensorSet], TensorSet]) -> Entry:
+        """Store `build(previous content)` as the next version."""
+        with self._database.writing() as sql:
+            return self._add(sql, build)
+
+    def continue_above(self, version: int) -> None:
+        with self._database.writing() as sql:
+            sql.execute(
+                "INSERT INTO floors VALUES (?, ?) "
+                "ON CONFLICT (channel) DO UPDATE SET version = max(version, excluded.version)",
+                (self._channel, version),
+            )
+            rows = self._rows(sql)
+            if rows and rows[-1].version <= version:
+                content = self._content(sql, rows, len(rows) - 1)
+                self._add(sql, lambda _: content)
+
+    def route(self, base: bytes, version: int) -> Route | None:
+        with self._database.reading() as sql:
+            rows = self._rows(sql)
+            end = next((i for i, row in enumerate(rows) if row.version == version), None)
+            if end is None:
+                return None
+            digest = rows[end].digest
+            if base == digest:
+                return Route(base, digest, [])
+            oldest = max(end - self._history.releases, 0)
+            start = next((i for i in range(end, oldest - 1, -1) if rows[i].digest == base), None)
+            best = None if start is None else self._patched_route(sql, rows, start, end)
+            # A snapshot is only worth encoding if it has a chance to be smaller.
+            usual_bytes = next(r.snapshot_bytes for r in reversed(rows) if r.snapshot_bytes)
+            if best and (start == end - 1 or _bytes_of(best) < 0.9 * usual_bytes):
+                return best
+            content = self._content(sql, rows, end)
+            snapshot = Route(NO_BASE, digest, [codec.encode(EMPTY, content)])
+            return best if best and _bytes_of(best) < _bytes_of(snapshot) else snapshot
+
+    def _patched_route(
+        self, sql: Connection, rows: list[_Row], start: int, end: int
+    ) -> Route | None:
+        """Return the stored patches or one direct patch, whichever is smaller."""
+        base, digest, steps = rows[start].digest, rows[end].digest, rows[start + 1 : end + 1]
+        is_chained = len(steps) <= MAX_PATCHES and all(row.patch_bytes for row in steps)
+        if len(steps) > 1 or not is_chained:
+            try:
+                direct = codec.encode(
+                    self._content(sql, rows, start), self._content(sql, rows, end)
+                )
+            except StoreError:
+                return None  # the past is damaged, but a snapshot may still be possible
+            if not is_chained or len(direct) <= sum(row.entry.patch_bytes for row in steps):
+                return Route(base, digest, [direct])
+        return Route(base, digest, [self._blob(sql, row.version, "patch") for row in steps])
+
+    def _add(self, sql: Connection, build: Callable[[TensorSet], TensorSet]) -> Entry:
+        rows = self._rows(sql)
+        try:
+            previous = self._content(sql, rows, len(rows) - 1) if rows else None
+        except StoreError:
+            previous = None  # damaged history must not stop new releases
+        content = build(EMPTY if previous is None else previous)
+        floor = sql.execute("SELECT version FROM floors WHERE channel = ?", (self._channel,))
+        version = 1 + max([rows[-1].version if rows else 0, *(found for (found,) in floor)])
+        if version > MAX_VERSION:
+            raise StoreError(f"channel {self._channel!r} has no versions left; use another channel")
+
+        blobs = {} if previous is None else {"patch": codec.encode(previous, content)}
+        if previous is None or self._needs_snapshot(rows):
+            blobs["snapshot"] = codec.encode(EMPTY, content)
+        sizes = {kind: len(blob) for kind, blob in blobs.items()}
+        row = _Row(version, content.digest, sizes.get("patch"), sizes.get("snapshot"))
+        self._prune(sql, [*rows, row])  # first, so that the new rows reuse the freed pages
+        sql.execute(
+            "INSERT INTO releases (channel, published_at, version, digest, patch_bytes, "
+            "snapshot_bytes) VALUES (?, ?, ?, ?, ?, ?)",
+            (self._channel, self._wall_clock(), *row),
+        )
+        for kind, blob in blobs.items():
+            for part, offset in enumerate(range(0, len(blob), _PART_BYTES)):
+                sql.execute(
+                    "INSERT INTO blobs VALUES (?, ?, ?, ?, ?)",
+                    (self._channel, version, kind, part, blob[offset : offset + _PART_BYTES]),
+                )
+        self._contents.put(content, is_newest=True)
+        return row.entry
+
+    def _needs_snapshot(self, rows: list[_Row]) -> bool:
+        last = max(i for i, row in enumerate(rows) if row.snapshot_bytes)
+        since = rows[last + 1 :]
+        return (
+            len(since) + 1 >= min(MAX_REPLAY, self._history.releases)
+            or sum(row.entry.patch_bytes for row in since) > self._history.max_bytes / 4
+        )
+
+    def _prune(self, sql: Connection, rows: list[_Row]) -> None:
+        """Drop the oldest rows, always up to a snapshot, from which the rest can be rebuilt."""
+        first, total_bytes = None, 0
+        for age, row in enumerate(reversed(rows)):
+            total_bytes += (row.patch_bytes or 0) + (row.snapshot_bytes or 0)
+            if first and total_bytes > self._history.max_bytes:
+                break
+            if row.snapshot_bytes:
+                first = row.version
+                if age >= self._history.releases:
+                    break
+        for table in ("releases", "blobs"):
+            sql.execute(
+                f"DELETE FROM {table} WHERE channel = ? AND version < ?", (self._channel, first)
+            )
+
+    def _rows(self, sql: Connection, limit: int = -1) -> list[_Row]:
+        """Return the newest `limit` rows, oldest first."""
+        found = sql.execute(
+            "SELECT version, digest, patch_bytes, snapshot_bytes FROM releases "
+            "WHERE channel = ? ORDER BY version DESC LIMIT ?",
+            (self._channel, limit),
+        )
+        return [_Row(*row) for row in found][::-1]
+
+    def _content(self, sql: Connection, rows: list[_Row], index: int) -> TensorSet:
+        start = index
+        while (content := self._contents.get(rows[start].digest)) is None:
+            if rows[start].snapshot_bytes or start == 0:
+                break
+            start -= 1
+        try:
+            if content is None:
+                snapshot = self._blob(sql, rows[start].version, "snapshot")
+                content = codec.decode(EMPTY, snapshot, max_bytes=_ANY_SIZE)
+            for row in rows[start + 1 : index + 1]:
+                patch = self._blob(sql, row.version, "patch")
+                content = codec.decode(content, patch, max_bytes=_ANY_SIZE)
+            if content.digest != rows[index].digest:
+                raise PatchError("its digest is wrong")
+        except PatchError as error:
+            raise StoreError(
+                f"version {rows[index].version} of channel {self._channel!r} is damaged in the "
+                f"catalogue ({error}); publish again, or restore the fleet folder from a backup"
+            ) from error
+        self._contents.put(content, is_newest=index == len(rows) - 1)
+        return content
+
+    def _blob(self, sql: Connection, version: int, kind: str) -> bytes:
+        parts = sql.execute(
+            "SELECT data FROM blobs WHERE channel = ? AND version = ? AND kind = ? ORDER BY part",
+            (self._channel, version, kind),
+        )
+        return b"".join([data for (data,) in parts])
+
+
+def _bytes_of(route: Route) -> int:
+    return sum(len(patch) for patch in route.patches)

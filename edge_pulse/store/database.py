@@ -1,0 +1,112 @@
+"""Opens a fleet's SQLite catalogue, and turns its failures into the project's errors."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from edge_pulse.errors import StoreError
+
+CATALOGUE_FILE = "catalogue.sqlite"
+CATALOGUE_FORMAT = 1
+_BUSY_TIMEOUT_S = 120.0
+
+_TABLES = (
+    # A patch leads from the row before. A snapshot is kept now and then, and for the first row.
+    """CREATE TABLE releases (
+        channel TEXT NOT NULL, version INTEGER NOT NULL, digest BLOB NOT NULL,
+        published_at REAL NOT NULL, patch_bytes INTEGER, snapshot_bytes INTEGER,
+        PRIMARY KEY (channel, version))""",
+    # In parts, because SQLite limits a blob to 1 GB.
+    """CREATE TABLE blobs (
+        channel TEXT NOT NULL, version INTEGER NOT NULL, kind TEXT NOT NULL,
+        part INTEGER NOT NULL, data BLOB NOT NULL,
+        PRIMARY KEY (channel, version, kind, part))""",
+    # The highest version that was seen elsewhere, as after a restore from a backup.
+    "CREATE TABLE floors (channel TEXT PRIMARY KEY, version INTEGER NOT NULL)",
+)
+
+
+class Database:
+    """One connection, for one thread at a time. A commit is durable when it returns."""
+
+    def __init__(self, connection: sqlite3.Connection, name: str) -> None:
+        self._connection, self._name = connection, name
+        connection.isolation_level = None
+        with self.reading() as database:
+            if _format_of(database) == CATALOGUE_FORMAT:
+                return
+        with self.writing() as database:
+            found = _format_of(database)
+            if found > CATALOGUE_FORMAT:
+                raise StoreError(f"{name} has format {found}; upgrade edge-pulse to read it")
+            if found == 0:
+                for table in _TABLES:
+                    database.execute(table)
+                database.execute(f"PRAGMA user_version = {CATALOGUE_FORMAT}")
+
+    @classmethod
+    def open(cls, fleet_folder: Path) -> "Database":
+        path = fleet_folder / CATALOGUE_FILE
+        try:
+            if not path.exists():
+                os.close(os.open(path, os.O_CREAT | os.O_RDONLY, 0o600))  # it holds plain weights
+            connection = sqlite3.connect(path, timeout=_BUSY_TIMEOUT_S, check_same_thread=False)
+            _use_write_ahead_log(connection)
+            connection.execute("PRAGMA synchronous = FULL")
+            connection.execute(f"PRAGMA journal_size_limit = {16 * 2**20}")
+        except (sqlite3.Error, OSError) as error:
+            raise _explained(str(path), error) from error
+        return cls(connection, str(path))
+
+    def close(self) -> None:
+        self._connection.close()
+
+    @contextmanager
+    def reading(self) -> Iterator[sqlite3.Connection]:
+        yield from self._transaction("BEGIN")
+
+    @contextmanager
+    def writing(self) -> Iterator[sqlite3.Connection]:
+        yield from self._transaction("BEGIN IMMEDIATE")
+
+    def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
+        try:
+            self._connection.execute(begin)
+            with self._connection:
+                yield self._connection
+        except sqlite3.Error as error:
+            raise _explained(self._name, error) from error
+
+
+def _format_of(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
+    # This switch ignores the busy timeout, and two processes may open a new fleet at once.
+    give_up_at = time.monotonic() + _BUSY_TIMEOUT_S
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if (
+                error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY
+                or time.monotonic() > give_up_at
+            ):
+                raise
+            time.sleep(0.02)
+
+
+def _explained(name: str, error: Exception) -> StoreError:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    remedy = {
+        sqlite3.SQLITE_FULL: "free some room on its disk; nothing was lost",
+        sqlite3.SQLITE_BUSY: "another process has held it for too long; try again",
+        sqlite3.SQLITE_CORRUPT: "restore it from a backup, or move it away to start a new history",
+        sqlite3.SQLITE_NOTADB: "restore it from a backup, or move it away to start a new history",
+    }.get(code, "check that the folder is writable and that its disk has room")
+    return StoreError(f"cannot use {name} ({error}); {remedy}")

@@ -1,0 +1,170 @@
+"""A device's releases on disk: chains of one snapshot and the patches that followed it.
+
+Each release is one file, written under another name, synced and then renamed, so a power cut
+leaves all of it or none. A small patch is stored as it came. A new snapshot is written only when
+the chain's patches outweigh its snapshot, which bounds flash wear, disk use and the time to boot.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from edge_pulse import codec
+from edge_pulse.codec import EMPTY, TensorSet
+from edge_pulse.errors import MessageError, PatchError, StoreError
+from edge_pulse.protocol.messages import MAX_PATCHES, Head, SignedHead
+from edge_pulse.store.disk import Disk
+from edge_pulse.store.records import header_for, whole_records
+from edge_pulse.trust.credentials import unpack
+
+MAX_CHAIN_PATCHES = 256
+_UNFINISHED = "unfinished"
+_FILE_NAME = re.compile(r"(\d{1,10})-(\d{1,19})-([0-9a-f]{64})\.(snapshot|patch)", re.ASCII)
+
+Patches = Sequence[bytes | memoryview]
+
+
+class Stored(NamedTuple):
+    signed: SignedHead
+    content: TensorSet
+
+
+class _File(NamedTuple):
+    """The name repeats the head, so that damage to a file cannot lower the accepted head."""
+
+    head: Head
+    is_snapshot: bool
+
+    @property
+    def name(self) -> str:
+        kind = "snapshot" if self.is_snapshot else "patch"
+        return f"{self.head.epoch}-{self.head.version:09d}-{self.head.digest.hex()}.{kind}"
+
+
+class _Record(msgspec.Struct, array_like=True):
+    head: bytes
+    patches: Annotated[list[memoryview], msgspec.Meta(max_length=MAX_PATCHES)]
+
+
+def apply_all(base: TensorSet, patches: Patches, head: Head, max_bytes: int) -> TensorSet:
+    """Return the content that `head` names, or raise PatchError."""
+    for patch in patches:
+        base = codec.decode(base, patch, max_bytes=max_bytes)
+    if base.digest != head.digest:
+        raise PatchError(f"the patches do not give the content of version {head.version}")
+    return base
+
+
+class DeviceStore:
+    def __init__(
+        self, disk: Disk, open_head: Callable[[bytes], SignedHead], max_bytes: int
+    ) -> None:
+        self._disk, self._open_head, self._max_bytes = disk, open_head, max_bytes
+        self.damage: dict[str, str] = {}  # file name -> what is wrong with it
+        with suppress(OSError):  # a read-only disk can still boot
+            disk.remove(_UNFINISHED)
+            disk.sync_names()  # a killed agent may have renamed a file and no more
+        chains = self._chains()
+        self.accepted = chains[-1][-1].head if chains else None
+        self.held = self.newest(lambda _: True)
+        self._room_bytes = self._room_patches = 0
+        if self.held and not self.damage:
+            self._measure_room(chains[-1])
+
+    def newest(self, is_wanted: Callable[[Stored], bool]) -> Stored | None:
+        """Return the newest release that verifies and is wanted."""
+        for chain in reversed(self._chains()):
+            found = None
+            for stored in self._replay(chain):
+                found = stored if is_wanted(stored) else found
+            if found:
+                return found
+        return None
+
+    def save(self, new: Stored, patches: Patches, from_held: bool, keep: Head | None) -> None:
+        """Store `new` durably. `patches` made it from the held release, or else from nothing.
+
+        `keep` is a release that must stay loadable however old it gets.
+        """
+        size, count = sum(len(patch) for patch in patches), max(len(patches), 1)
+        try:
+            if from_held and size <= self._room_bytes and count <= self._room_patches:
+                room = self._room_bytes - size, self._room_patches - count
+                self._write(new, patches, is_snapshot=False)
+            else:
+                self._prune(keep)
+                snapshot = [codec.encode(EMPTY, new.content)] if from_held else patches
+                room = sum(len(patch) for patch in snapshot), MAX_CHAIN_PATCHES
+                self._write(new, snapshot, is_snapshot=True)
+        except OSError as error:
+            with suppress(OSError):
+                self._disk.remove(_UNFINISHED)
+            raise StoreError(
+                f"cannot store version {new.signed.head.version} in {self._disk}: "
+                f"{error.strerror}; it will be tried again, so free some room or mend the disk"
+            ) from error
+        self._room_bytes, self._room_patches = room
+        self.held, self.accepted = new, new.signed.head
+
+    def _write(self, new: Stored, patches: Patches, is_snapshot: bool) -> None:
+        payload = msgspec.msgpack.encode([new.signed.message, patches])
+        self._disk.remove(_UNFINISHED)
+        self._disk.append(_UNFINISHED, header_for(payload))
+        self._disk.append(_UNFINISHED, payload)
+        self._disk.sync(_UNFINISHED)
+        # If a step below fails, the chain's end is unknown, and only a snapshot may follow.
+        self._room_patches = 0
+        self._disk.rename(_UNFINISHED, _File(new.signed.head, is_snapshot).name)
+        self._disk.sync_names()
+
+    def _prune(self, keep: Head | None) -> None:
+        """Before a new chain starts, remove all but the last and those of releases in use."""
+        in_use = {keep, self.held.signed.head if self.held else None}
+        for chain in self._chains()[:-1]:
+            if not any(file.head in in_use for file in chain):
+                for file in reversed(chain):
+                    self._disk.remove(file.name)
+
+    def _chains(self) -> list[list[_File]]:
+        files = [
+            _File(Head(int(match[1]), int(match[2]), bytes.fromhex(match[3])), match[4] != "patch")
+            for match in map(_FILE_NAME.fullmatch, self._disk.names())
+            if match
+        ]
+        chains: list[list[_File]] = []
+        for file in sorted(files, key=lambda file: (file.head.order, file.is_snapshot)):
+            if file.is_snapshot or not chains:
+                chains.append([])
+            chains[-1].append(file)
+        return chains
+
+    def _replay(self, chain: list[_File]) -> Iterator[Stored]:
+        content = EMPTY
+        for file in chain:
+            try:
+                record = self._read(file)
+                signed = self._open_head(record.head)
+                if signed.head != file.head:
+                    raise MessageError("it holds another release than its name says")
+                content = apply_all(content, record.patches, signed.head, self._max_bytes)
+            except (MessageError, PatchError, OSError) as error:
+                self.damage[file.name] = str(error)
+                return
+            yield Stored(signed, content)
+
+    def _read(self, file: _File) -> _Record:
+        payload = next(whole_records(self._disk.read(file.name)), None)
+        if payload is None:
+            raise MessageError("its checksum is wrong")
+        return unpack(_Record, payload)
+
+    def _measure_room(self, chain: list[_File]) -> None:
+        self._room_patches = MAX_CHAIN_PATCHES
+        for file in chain:
+            patches = self._read(file).patches
+            size = sum(len(patch) for patch in patches)
+            self._room_bytes += size if file.is_snapshot else -size
+            self._room_patches -= 0 if file.is_snapshot else max(len(patches), 1)

@@ -1,0 +1,34 @@
+"""The framing of what a device stores: length, checksum, format, payload."""
+
+import struct
+from collections.abc import Iterator
+
+from blake3 import blake3
+
+from edge_pulse.errors import StoreError
+
+RECORD_FORMAT = 1
+_HEADER = struct.Struct("<Q8sB")
+HEADER_BYTES = _HEADER.size
+
+
+def header_for(payload: bytes) -> bytes:
+    return _HEADER.pack(len(payload), _checksum(RECORD_FORMAT, payload), RECORD_FORMAT)
+
+
+def whole_records(data: bytes) -> Iterator[memoryview]:
+    """Yield each payload, up to the first that is torn or damaged."""
+    rest = memoryview(data)
+    while len(rest) >= HEADER_BYTES:
+        size, checksum, found = _HEADER.unpack_from(rest)
+        payload = rest[HEADER_BYTES : HEADER_BYTES + size]
+        if len(payload) != size or checksum != _checksum(found, payload):
+            return
+        if found != RECORD_FORMAT:
+            raise StoreError(f"the device folder has format {found}; upgrade edge-pulse to read it")
+        yield payload
+        rest = rest[HEADER_BYTES + size :]
+
+
+def _checksum(record_format: int, payload: bytes | memoryview) -> bytes:
+    return blake3(bytes([record_format])).update(payload).digest(8)
