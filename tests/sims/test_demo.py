@@ -66,6 +66,7 @@ def test_a_short_run_on_the_embedded_broker_ends_with_identical_robots(tmp_path)
 
     assert process.returncode == 0, output
     assert "through amqtt" in output
+    assert [path.name for path in folder.iterdir()] == ["demo-output"]
     run = folder / "demo-output" / "run-1"
     updates = events(run / "logs" / "learner.jsonl", "update")
     for name in ROBOT_LINKS:

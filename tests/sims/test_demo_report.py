@@ -94,5 +94,5 @@ def test_the_view_is_a_table_on_a_terminal_and_plain_lines_elsewhere(terminal):
 def test_at_any_length_the_outage_outlasts_the_history_and_ends_within_the_run():
     for steps in range(MIN_STEPS, 300 * STEPS_PER_UPDATE, STEPS_PER_UPDATE):
         plan = Plan(steps, 0, "bf16", 10)
-        assert plan.outage_releases > plan.history + 1
+        assert plan.outage_releases > 2 * plan.history
         assert plan.outage_starts_at_step + plan.outage_releases * STEPS_PER_UPDATE <= steps

@@ -14,7 +14,7 @@ ROBOT_LINKS = {
     "robot-3": PROFILES["satellite"],
 }
 OUTAGE_ROBOT = "robot-2"
-_MAX_HISTORY = 16
+_MAX_HISTORY = 8
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Plan:
 
     @property
     def history(self) -> int:
-        """Releases that the fleet keeps for catching up."""
-        return max(1, min(_MAX_HISTORY, self.updates // 6))
+        """Releases that the fleet keeps for catching up; it may keep up to twice as many."""
+        return max(1, min(_MAX_HISTORY, self.updates // 10))
 
     @property
     def outage_starts_at_step(self) -> int:
@@ -41,4 +41,4 @@ class Plan:
     @property
     def outage_releases(self) -> int:
         """Counted in releases, so that the robot needs a snapshot on a machine of any speed."""
-        return self.history + 3
+        return 2 * self.history + 2

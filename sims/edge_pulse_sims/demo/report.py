@@ -126,7 +126,7 @@ def _versions(record: RunRecord) -> str:
                 chart.dot((at_s, version), 4.5, f"ring s{index}", tooltip)
     return f"""<h2>Version</h2>
 <p class="note">The newest release that each robot held. A ring is a snapshot; every other step is a
-patch. The fleet kept the last {record.plan.history} releases for catching up.</p>
+patch. The fleet was set to keep {record.plan.history} releases for catching up.</p>
 {_figure(record, chart)}"""
 
 

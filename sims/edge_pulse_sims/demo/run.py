@@ -1,5 +1,6 @@
 """Starts the learner, the links and the robots, and follows them to the end."""
 
+import logging
 import socket
 import time
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from edge_pulse import EdgePulseError, Publisher, Subscriber
+from edge_pulse.events import emit
 from edge_pulse.trust.fleet import enroll_device, init_fleet
 from edge_pulse_sims.demo.costs import CostMeter
 from edge_pulse_sims.demo.plan import OUTAGE_ROBOT, ROBOT_LINKS, TASK, Plan
@@ -172,9 +174,11 @@ def stored_digest(device_folder: Path) -> str | None:
     # A port that is held but not listening: the device must not catch up while it is examined.
     with socket.socket() as nobody:
         nobody.bind(("127.0.0.1", 0))
+        emit("examining", f"opening {device_folder} with no broker, to read its digest")
         url = f"mqtt://127.0.0.1:{nobody.getsockname()[1]}"
         try:
             with Subscriber(device_folder, broker=url) as subscriber:
                 return subscriber.current.digest if subscriber.current else None
-        except EdgePulseError:
+        except EdgePulseError as error:
+            emit("store_error", str(error), logging.ERROR)
             return None

@@ -58,7 +58,7 @@ def open_upstream(broker: Broker | None, password_file: Path | None) -> Iterator
             "signed and encrypted anyway), or leave out --broker"
         )
     _require_reachable(endpoint)
-    yield Upstream(broker, endpoint.name, password_file)
+    yield Upstream(broker, endpoint.name, password_file and password_file.expanduser().absolute())
 
 
 def _require_reachable(endpoint: Endpoint) -> None:

@@ -21,7 +21,8 @@ _CLIP_S = 5
 _WIDTH, _HEIGHT = 480, 320
 _PROBE_TIMEOUT_S = 60
 _PROBE = f"""
-import gymnasium
+import gymnasium, mujoco
+mujoco.set_mju_user_warning(print)  # or it writes a file in the working folder
 env = gymnasium.make({TASK!r}, render_mode="rgb_array", width=64, height=64)
 env.reset()
 assert env.render().any(), "the picture is black"
