@@ -121,7 +121,12 @@ class Connection:
         with self._bell, self._bell_pull:
             while not self._closing.is_set():
                 session = Session(
-                    self._endpoint, self._client_id, use_mqtt5, self._enqueue, self._acknowledged
+                    self._endpoint,
+                    self._client_id,
+                    use_mqtt5,
+                    is_probe=use_mqtt5 and not is_version_known,
+                    on_message=self._enqueue,
+                    on_acknowledged=self._acknowledged,
                 )
                 try:
                     session.connect()

@@ -10,8 +10,6 @@ from typing import Any
 
 from paho.mqtt.client import Client, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
-from paho.mqtt.packettypes import PacketTypes
-from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
 from edge_pulse.events import emit
@@ -21,8 +19,8 @@ from edge_pulse.protocol.actions import Publish, Subscribe, Unsubscribe
 SEND_WINDOW = 20  # messages not yet acknowledged; Mosquitto accepts no more
 KEEPALIVE_S = 30
 _CONNECT_TIMEOUT_S = 15.0
+_PROBE_TIMEOUT_S = 3.0  # a broker without MQTT 5 may just stay silent
 _ACKNOWLEDGE_TIMEOUT_S = 90.0
-_MAX_PACKET_BYTES = 64 * 1024
 _TOPICS_PER_REQUEST = 8  # AWS IoT's limit
 _CERTIFICATE_TIME_CODES = (9, 10)  # OpenSSL's "not yet valid" and "expired"
 _BAD_VERSION = "Unsupported protocol version"
@@ -37,10 +35,12 @@ class Session:
         endpoint: Endpoint,
         client_id: str,
         use_mqtt5: bool,
+        is_probe: bool,
         on_message: Callable[[str, bytes], None],
         on_acknowledged: Callable[[], None],
     ) -> None:
-        self._endpoint, self._use_mqtt5 = endpoint, use_mqtt5
+        self._endpoint = endpoint
+        self._handshake_timeout_s = _PROBE_TIMEOUT_S if is_probe else _CONNECT_TIMEOUT_S
         self._on_message, self._on_acknowledged = on_message, on_acknowledged
         self.accepted_at: float | None = None
         self.problem: str | None = None  # why it ended
@@ -74,14 +74,8 @@ class Session:
     def connect(self) -> None:
         endpoint = self._endpoint
         try:
-            if self._use_mqtt5:
-                limits = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
-                limits.MaximumPacketSize = _MAX_PACKET_BYTES
-                self.client.connect(
-                    endpoint.host, endpoint.port, KEEPALIVE_S, clean_start=True, properties=limits
-                )
-            else:
-                self.client.connect(endpoint.host, endpoint.port, KEEPALIVE_S)
+            # No MQTT 5 properties: amqtt hangs on them instead of refusing the version.
+            self.client.connect(endpoint.host, endpoint.port, KEEPALIVE_S)
         except OSError as error:
             self.problem = _explained(error)
         self._waiting_since = time.monotonic()
@@ -115,7 +109,7 @@ class Session:
             return
         if failed or client.socket() is None:
             self._end("the connection was lost")
-        elif self.accepted_at is None and waited_s > _CONNECT_TIMEOUT_S:
+        elif self.accepted_at is None and waited_s > self._handshake_timeout_s:
             self._end("it does not answer")
         elif self._unacknowledged and waited_s > _ACKNOWLEDGE_TIMEOUT_S:
             self._end("it stopped acknowledging messages")
@@ -130,8 +124,8 @@ class Session:
         if self.problem is None and self.accepted_at is None:
             self.may_dislike_version = True
             problem = (
-                "it did not complete the MQTT handshake; check the URL's scheme and port, and "
-                "whether it wants a client certificate"
+                "the MQTT handshake was cut off; if that repeats on a good link, check the URL's "
+                "scheme and port, and whether the broker wants a client certificate"
             )
         self.problem = self.problem or problem
 

@@ -1,0 +1,112 @@
+"""Golden files of every format, and what damage does to a message."""
+
+import json
+import shutil
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import pytest
+
+from edge_pulse import Publisher, Subscriber
+from edge_pulse.errors import MessageError
+from edge_pulse.protocol.messages import Chunk, Fetch, Head, Offer, Status, Transfer
+from edge_pulse.protocol.wire import Wire
+from edge_pulse.store.disk import FolderDisk
+from edge_pulse.store.spool import Spool
+from edge_pulse.trust.fleet import enroll_device, load_device, load_publisher
+
+GOLDEN = Path(__file__).parent.parent / "golden"
+PUBLISHER = load_publisher(GOLDEN / "folders-v1/fleet")
+DEVICE = load_device(GOLDEN / "folders-v1/device")
+BYTES = {
+    kind: bytes.fromhex(text)
+    for kind, text in json.loads((GOLDEN / "messages-v1.json").read_text()).items()
+}
+TRANSFER = Transfer(b"0123456789ab", BYTES["head"], b"", 69, 64)
+MESSAGES = {
+    "head": Head(1, 4, bytes(range(32))),
+    "chunk": Chunk(TRANSFER, 1, 1234, b"hello"),
+    "offer": Offer(TRANSFER, b"old"),
+    "status": Status(DEVICE.certificate, b"run", b"", BYTES["head"], True),
+    "fetch": Fetch(DEVICE.certificate, TRANSFER.id, b"", 4, (0, 1)),
+}
+FROM_DEVICE = ("status", "fetch")
+
+
+def wire(identity, channel="default"):
+    return Wire(identity.fleet, channel, identity.signing_key, Random(0))
+
+
+def opened(kind, payload, channel="default"):
+    if kind in FROM_DEVICE:
+        return wire(PUBLISHER, channel).open_from_device(payload)[1]
+    return wire(DEVICE, channel).open_from_publisher(payload)[1]
+
+
+def test_format_1_folders_open_whole_and_carry_on(tmp_path, broker):
+    folders = shutil.copytree(GOLDEN / "folders-v1", tmp_path / "copy")
+    assert Spool(FolderDisk(folders / "device/channels/default")).load() == [BYTES["chunk"]]
+    (folders / "device/channels/default/download").unlink()
+    expected = np.arange(256, dtype="f4") ** 3 / 7
+    expected[:3] = -3
+    with (
+        Publisher(folders / "fleet", broker.url) as publisher,
+        Subscriber(folders / "device", broker.url) as subscriber,
+    ):
+        for release in (publisher.latest, subscriber.current):
+            assert (release.version, release.metadata) == (3, {"v": 3})
+            assert release.files == {"a/b.txt": b"hello"}
+            assert release.weights["w"].tobytes() == expected.tobytes()
+        assert publisher.publish({"w": expected + 1}).digest == subscriber.wait(3, 60).digest
+    assert enroll_device(folders / "fleet", "new", tmp_path / "new").fleet == DEVICE.fleet
+
+
+@pytest.mark.parametrize("kind", MESSAGES)
+def test_format_1_messages_are_read_and_written_alike(kind):
+    assert opened(kind, BYTES[kind]) == MESSAGES[kind]
+    assert wire(DEVICE if kind in FROM_DEVICE else PUBLISHER).seal(MESSAGES[kind]) == BYTES[kind]
+
+
+@pytest.mark.parametrize("kind", MESSAGES)
+def test_every_altered_cut_padded_or_moved_message_is_refused(kind):
+    good = BYTES[kind]
+    altered = [good[:i] + bytes([good[i] ^ 1 << i % 8]) + good[i + 1 :] for i in range(len(good))]
+    for bad in [
+        *altered,
+        *(good[:i] for i in range(len(good))),
+        good + bytes(1),
+        good + bytes(10**5),
+    ]:
+        with pytest.raises(MessageError):
+            opened(kind, bad)
+    with pytest.raises(MessageError, match="another fleet or channel"):
+        opened(kind, good, channel="other")
+
+
+@pytest.mark.parametrize("kind", MESSAGES)
+def test_a_message_from_the_wrong_signer_is_refused(kind, fleet, enroll):
+    other_role = PUBLISHER if kind in FROM_DEVICE else DEVICE
+    for signer in (other_role, load_publisher(fleet), load_device(enroll("golden"))):
+        with pytest.raises(MessageError, match="signature"):
+            opened(kind, wire(signer).seal(MESSAGES[kind]))
+
+
+def test_another_fleets_certificate_is_refused(enroll):
+    stranger = load_device(enroll("golden"))
+    request = Wire(DEVICE.fleet, "default", stranger.signing_key, Random(0)).seal(
+        Status(stranger.certificate, b"", b"", b"", True)
+    )
+    with pytest.raises(MessageError, match="root key"):
+        opened("status", request)
+
+
+@pytest.mark.parametrize(("index", "data"), [(0, b"short"), (2, b"hello"), (2, b"")])
+def test_a_signed_chunk_must_fit_its_transfer(index, data):
+    with pytest.raises(MessageError, match="does not fit"):
+        opened("chunk", wire(PUBLISHER).seal(Chunk(TRANSFER, index, 0, data)))
+
+
+def test_the_same_chunk_never_encrypts_alike():
+    sealer = wire(PUBLISHER)
+    assert len({sealer.seal(MESSAGES["chunk"]) for _ in range(20)}) == 20
