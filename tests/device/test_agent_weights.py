@@ -75,8 +75,8 @@ def listening(broker, topic):
     client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2)
     client.on_message = lambda _client, _data, message: heard.append(message)
     client.on_subscribe = lambda *_: subscribed.append(True)
+    client.on_connect = lambda *_: client.subscribe(topic, qos=1)
     client.connect("127.0.0.1", broker.port)
-    client.subscribe(topic, qos=1)
     client.loop_start()
     try:
         wait_until(lambda: subscribed)
@@ -210,11 +210,12 @@ def test_altered_foreign_and_moved_messages_are_dropped(start_agent, fleet, brok
     agent = start_agent(*CHEETAH)
     # The retained head shows that its subscriptions are in place.
     agent.wait(lambda: any(stats["bytes_received"] for stats in agent.events("stats")))
+    before = agent.next_stats()["dropped"]
     topic = f"ep/{load_fleet(fleet).id}/default/step"
     with listening(broker, topic) as (client, _):
         for count, payload in enumerate([*altered, genuine[:-1], foreign, moved], start=1):
             client.publish(topic, payload, qos=1)
-            agent.wait_for("stats", dropped=count, version=version)
+            agent.wait_for("stats", dropped=before + count, version=version)
         assert old.took(agent.next_steps()).all()
         assert not agent.events("received")
 
