@@ -14,6 +14,7 @@ from pathlib import Path
 
 from edge_pulse import Subscriber
 from edge_pulse.cli.options import add_broker_arguments, broker_from
+from edge_pulse.cli.signals import stop_signals
 from edge_pulse.codec import DEFAULT_MAX_BYTES
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.names import checked_name, escaped
@@ -23,7 +24,6 @@ from edge_pulse_device.agent import Agent
 from edge_pulse_device.control_loop import LoopSettings
 from edge_pulse_device.event_log import event_log
 from edge_pulse_device.robot_loader import open_robot
-from edge_pulse_device.stop_signals import stop_signals
 
 # How long another thread may keep the interpreter from the control loop. The loop can wait that
 # long after every NumPy call that lets go of it, so Python's own 5 ms would add up to a tick.

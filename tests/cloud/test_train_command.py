@@ -136,6 +136,37 @@ def test_resume_without_a_checkpoint_starts_only_on_an_empty_channel(train, refu
     assert train("--resume", "--checkpoint", path)[0]["step"] == 64
 
 
+def test_one_run_at_a_time_may_train_on_a_channel(train, refusal, fleet, dead_broker):
+    with checkpoints.claim_channel(fleet, "default"):
+        assert "choose another --channel" in refusal()
+        assert train("--channel", "experiment")[-1]["step"] == 64
+    with Publisher(fleet, broker=dead_broker) as publisher:
+        assert publisher.latest is None
+
+
+def test_what_a_task_prints_stays_out_of_the_json(train, tmp_path, monkeypatch):
+    (tmp_path / "chatty_task.py").write_text("import support.toy_tasks\nprint('a banner')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert train(task="chatty_task:Target-v0")[0]["event"] == "update"
+
+
+def test_a_closed_pipe_ends_the_run_with_a_checkpoint(arguments, tmp_path):
+    path = tmp_path / "run.pt"
+    options = ["--json", "--checkpoint", path, "--checkpoint-every", 3600]
+    command = arguments(*options, task="Pendulum-v1", steps="1e9")
+    with subprocess.Popen(
+        [sys.executable, "-m", "edge_pulse", *command], stdout=subprocess.PIPE
+    ) as process:
+        try:
+            while (step := json.loads(process.stdout.readline())["step"]) == 0:
+                pass
+            process.stdout.close()
+            assert process.wait(60) != 0
+        finally:
+            process.kill()
+    assert checkpoints.load(path).learner["step"] > step
+
+
 def test_divergence_keeps_the_last_good_release_and_checkpoint(refusal, fleet, dead_broker):
     assert "diverged" in refusal(task="support.toy_tasks:Broken-v0")
     saved = checkpoints.load(fleet / "checkpoints" / "default" / "run-1.pt")
@@ -187,16 +218,20 @@ def test_without_a_terminal_progress_is_plain_lines(arguments, capsys):
     assert "\x1b" not in out
 
 
-def test_sigterm_ends_the_run_with_a_checkpoint_of_its_last_release(arguments, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_ends_the_run_with_a_checkpoint_of_its_last_release(arguments, tmp_path, number):
     path = tmp_path / "run.pt"
     command = arguments("--json", "--checkpoint", path, task="HalfCheetah-v5", steps="1e9")
     with subprocess.Popen(
-        [sys.executable, "-m", "edge_pulse", *command], stdout=subprocess.PIPE, cwd=tmp_path
+        [sys.executable, "-m", "edge_pulse", *command],
+        stdout=subprocess.PIPE,
+        cwd=tmp_path,
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),  # nohup ignores SIGHUP
     ) as process:
         try:
             while json.loads(process.stdout.readline())["step"] == 0:
                 pass
-            process.terminate()
+            process.send_signal(number)
             done = json.loads(process.stdout.readlines()[-1])
             assert process.wait(60) == 0
         finally:

@@ -10,7 +10,7 @@ import pytest
 
 from edge_pulse import Publisher
 from edge_pulse.cli.main import main
-from edge_pulse_device.stop_signals import FORCE_AFTER_S
+from edge_pulse.cli.signals import FORCE_AFTER_S
 
 
 @pytest.fixture
@@ -102,6 +102,7 @@ def test_seeded_gym_episodes_repeat_and_end_the_run(start_agent, publisher, publ
     assert readable.exit_code() == 0
     assert readable.stdout == ""
     assert all(episode["message"] in readable.stderr for episode in episodes)
+    assert first.stderr == "", "MuJoCo's warnings belong in the log, not in a file or on stderr"
 
 
 def test_without_a_robot_it_stores_anything_and_loads_no_simulator(start_agent, publisher):

@@ -1,14 +1,16 @@
 """Stay up to send a fleet's releases and answer its devices."""
 
 import argparse
-import signal
-import threading
+import time
 from pathlib import Path
 
 from edge_pulse import Publisher
 from edge_pulse.cli.options import add_broker_arguments, broker_from
+from edge_pulse.cli.signals import stop_signals
 from edge_pulse.events import emit
 from edge_pulse.store.catalogue import History
+
+_STOP_POLL_S = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,10 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
-    with Publisher(args.fleet, broker_from(args), args.channel, history=args.history):
+    with (
+        stop_signals() as stopping,
+        Publisher(args.fleet, broker_from(args), args.channel, history=args.history),
+    ):
         emit("serving", f"serving channel {args.channel!r} of {args.fleet}; stop with Ctrl-C")
-        stop.wait()
+        while not stopping():
+            time.sleep(_STOP_POLL_S)
     return 0

@@ -7,20 +7,23 @@ SIGTERM finishes the current update, writes a checkpoint and exits.
 import argparse
 import dataclasses
 import logging
+import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from edge_pulse.cli.options import add_broker_arguments, broker_from
-
 from edge_pulse import Publisher
+from edge_pulse.cli.options import add_broker_arguments, broker_from
+from edge_pulse.cli.signals import stop_signals
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
 from edge_pulse.extras import require_extra
 from edge_pulse.names import checked_name
+from edge_pulse.store.catalogue import History
 from edge_pulse.trust.fleet import load_fleet
 from edge_pulse_cloud.learner.config import PPOConfig
-from edge_pulse_cloud.training.process import log_mujoco_warnings, stop_signals
+from edge_pulse_cloud.learner.mujoco_warnings import log_mujoco_warnings
 
 _MAX_THREADS = 256
 _SETTINGS = {
@@ -58,7 +61,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="exact",
         help="bf16 and fp16 round the published copy, never the training weights (default: exact)",
     )
-    add("--history", type=_count, default=64, metavar="N", help="releases kept (default: 64)")
+    add(
+        "--history",
+        type=_count,
+        default=History.releases,
+        metavar="N",
+        help="releases kept for catching up (default: %(default)s)",
+    )
     add("--json", action="store_true", help="print one JSON event a line")
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: cuda when present)")
     add("--threads", type=_count, default=1, metavar="N", help="torch's CPU threads (default: 1)")
@@ -109,10 +118,13 @@ def _train(args: argparse.Namespace, stopping: Callable[[], bool]) -> None:
     path = args.checkpoint or checkpoints.default_path(args.fleet, channel, args.resume)
     _refuse_to_overwrite(path, args.resume)
     saved = checkpoints.load(path) if path.exists() else None
-    config = _config(resolve_task(args.task), args, saved.config if saved else None)
+    with redirect_stdout(sys.stderr):  # A task may print when it is imported or made.
+        config = _config(resolve_task(args.task), args, saved.config if saved else None)
+        learner = Learner(config, args.device, saved.learner if saved else None)
 
     with (
-        Learner(config, args.device, saved.learner if saved else None) as learner,
+        learner,
+        checkpoints.claim_channel(args.fleet, channel),
         Publisher(
             args.fleet,
             broker=broker,

@@ -4,7 +4,7 @@ import dataclasses
 import io
 import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,26 +28,26 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
 def default_path(fleet_folder: Path, channel: str, resume: bool) -> Path:
     """The channel's newest run when resuming, else a number that no run has had."""
-    folder = fleet_folder / "checkpoints" / escaped(channel)
+    folder = _channel_folder(fleet_folder, channel)
     matches = (re.fullmatch(r"run-([1-9][0-9]*)\.pt", path.name) for path in folder.glob("*.pt"))
     newest = max((int(match[1]) for match in matches if match), default=0)
     return folder / f"run-{newest if resume and newest else newest + 1}.pt"
 
 
-@contextmanager
-def claim(path: Path) -> Iterator[None]:
-    """Keep every other run from writing `path`. The lock ends with this process at the latest."""
-    try:
-        make_folder(path.parent)
-        lock = FileLock(path.with_name(f"{path.name}.lock"))
-    except OSError as error:
-        raise _unwritable(path, error) from error
-    with closing(lock):
-        if not lock.acquire():
-            raise EdgePulseError(
-                f"another run is writing {path}; stop it, or choose another --checkpoint"
-            )
-        yield
+def claim(path: Path) -> AbstractContextManager[None]:
+    """Keep every other run from writing `path`."""
+    return _locked(
+        path.with_name(f"{path.name}.lock"),
+        f"another run is writing {path}; stop it, or choose another --checkpoint",
+    )
+
+
+def claim_channel(fleet_folder: Path, channel: str) -> AbstractContextManager[None]:
+    """Two runs on one channel would switch its robots back and forth between their policies."""
+    return _locked(
+        _channel_folder(fleet_folder, channel) / "training.lock",
+        f"another run is training on channel {channel!r}; stop it, or choose another --channel",
+    )
 
 
 def save(path: Path, learner: Learner) -> None:
@@ -92,6 +92,27 @@ def load(path: Path) -> Checkpoint:
         return msgspec.convert(content, Checkpoint)
     except msgspec.ValidationError as error:
         raise StoreError(f"{path} is damaged ({error}); {remedy}") from error
+
+
+def _channel_folder(fleet_folder: Path, channel: str) -> Path:
+    return fleet_folder / "checkpoints" / escaped(channel)
+
+
+@contextmanager
+def _locked(path: Path, refusal: str) -> Iterator[None]:
+    """The lock ends with this process at the latest."""
+    try:
+        make_folder(path.parent)
+        lock = FileLock(path)
+    except OSError as error:
+        raise StoreError(
+            f"cannot write in {path.parent} ({error.strerror}); "
+            "it must be a folder that this user can write, with free space"
+        ) from error
+    with closing(lock):
+        if not lock.acquire():
+            raise EdgePulseError(refusal)
+        yield
 
 
 def _unwritable(path: Path, error: OSError) -> StoreError:

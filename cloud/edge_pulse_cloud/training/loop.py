@@ -56,5 +56,9 @@ def train(
         except StoreError as error:
             # A full disk may clear, and stopping now would lose what was learnt since the save.
             emit("store_error", f"training goes on, but: {error}", logging.ERROR, reason=str(error))
+        except OSError:
+            # The progress can no longer be written: a terminal hung up, or a pipe closed.
+            checkpoints.save(checkpoint, learner)
+            raise
     checkpoints.save(checkpoint, learner)
     return last if last.step == learner.step else publish()

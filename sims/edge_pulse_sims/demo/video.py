@@ -12,7 +12,7 @@ import numpy as np
 from edge_pulse import Release
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.extras import require_extra
-from edge_pulse_cloud.training.process import log_mujoco_warnings
+from edge_pulse_cloud.learner.mujoco_warnings import log_mujoco_warnings
 from edge_pulse_device.mlp import MlpPolicy
 from edge_pulse_sims.demo.plan import TASK
 from edge_pulse_sims.demo.report import Clip

@@ -1,4 +1,4 @@
-"""Turns SIGTERM, SIGINT and SIGHUP into a request to stop between two ticks."""
+"""Turns SIGTERM, SIGINT and SIGHUP into a request to stop at the next safe point."""
 
 import signal
 import time
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from edge_pulse.errors import EdgePulseError
 
-# A terminal and a parent process often both pass on one Ctrl-C, which must not cut `hold` short.
+# A terminal and a parent process often both pass on one Ctrl-C, which must not force the stop.
 FORCE_AFTER_S = 2.0
 
 
