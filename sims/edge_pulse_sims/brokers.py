@@ -81,7 +81,7 @@ class LocalBroker:
     def _command(self, folder: Path) -> list[str]:
         if self.kind == "amqtt":
             require_extra("sims", "amqtt")
-            return [sys.executable, "-m", "edge_pulse_sims._amqtt_main", str(self.port)]
+            return [sys.executable, "-P", "-m", "edge_pulse_sims._amqtt_main", str(self.port)]
         binary = find_mosquitto()
         if binary is None:
             raise EdgePulseError("mosquitto is not on PATH; install it, or use the amqtt broker")

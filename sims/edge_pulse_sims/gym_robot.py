@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.extras import require_extra
+from edge_pulse_cloud.learner.mujoco_warnings import log_mujoco_warnings
 from edge_pulse_device import Outcome
 from edge_pulse_device.robot import Vector
 
@@ -61,13 +62,13 @@ def make_robot(task: str) -> GymRobot:
     require_extra("sims", "gymnasium", "mujoco")
     import gymnasium
 
-    registered = {name.lower(): name for name in gymnasium.registry}
+    from edge_pulse_cloud.learner.tasks import resolve_task
+
+    log_mujoco_warnings()
     try:
-        env = gymnasium.make(registered.get(task.lower(), task))
+        env = gymnasium.make(resolve_task(task))
     except (gymnasium.error.Error, ImportError) as error:
-        raise EdgePulseError(
-            f"cannot open the task {task!r}: {error} Give a Gymnasium id, such as Hopper-v5"
-        ) from error
+        raise EdgePulseError(f"cannot open the task {task!r}: {error}") from error
     try:
         return GymRobot(env)
     except EdgePulseError:

@@ -25,7 +25,6 @@ class Child:
         *,
         capture: bool = False,
         env: Mapping[str, str] | None = None,
-        cwd: Path | None = None,
     ) -> None:
         self._log = log
         self._guard = subprocess.Popen(
@@ -43,7 +42,6 @@ class Child:
                     stdout=subprocess.PIPE if capture else log_file,
                     stderr=log_file,
                     env=env,
-                    cwd=cwd,
                     process_group=self._guard.pid,
                 )
         except BaseException:

@@ -41,11 +41,17 @@ def test_a_gym_robot_is_the_task_itself_with_saturating_actuators():
     robot.close()
 
 
+def test_a_task_without_a_version_is_the_newest_as_in_training():
+    robot = open_robot("gym:ant")
+    assert robot.observation_size == gymnasium.make("Ant-v5").observation_space.shape[0]
+    robot.close()
+
+
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("gym:Hoper-v5", "cannot open the task 'Hoper-v5'.*Hopper"),
-        ("gym:Hopper-v99", "cannot open the task"),
+        ("gym:Hoper-v5", "unknown task 'Hoper-v5'; did you mean Hopper-v5"),
+        ("gym:Hopper-v99", "did you mean Hopper-v5"),
         ("gym:CartPole-v1", "flat Box spaces.*Discrete"),
         ("gym:", "write gym:ID"),
         ("Hopper-v5", "write gym:ID"),

@@ -24,11 +24,9 @@ class Worker:
         self._log = logs / f"{name}.log"
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._copy = (logs / f"{name}.jsonl").open("ab", buffering=0)
-        command = [sys.executable, "-m", "edge_pulse", *arguments, "--json"]
-        # It runs in `logs` because MuJoCo writes a log of its own in the working folder.
-        self._child = Child(
-            command, self._log, capture=True, env=os.environ | _ONE_THREAD, cwd=logs
-        )
+        # -P keeps the user's own files, such as a random.py, from shadowing installed modules.
+        command = [sys.executable, "-P", "-m", "edge_pulse", *arguments, "--json"]
+        self._child = Child(command, self._log, capture=True, env=os.environ | _ONE_THREAD)
         self._reader = threading.Thread(target=self._read, args=[self._child.stdout], daemon=True)
         self._reader.start()
 
