@@ -14,7 +14,8 @@ from edge_pulse.cli.options import broker_from
 from edge_pulse.extras import require_extra
 from edge_pulse_sims.demo.plan import MIN_STEPS, STEPS_PER_UPDATE, Plan
 
-_DEFAULT_STEPS = 100 * STEPS_PER_UPDATE
+# Trained much longer, the cheetah runs so fast that it flips over in some episodes.
+_DEFAULT_STEPS = 60 * STEPS_PER_UPDATE
 _MAX_STEPS = 10_000_000
 _MAX_SEED = 2**31 - 1
 
