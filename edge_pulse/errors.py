@@ -9,6 +9,10 @@ class PatchError(EdgePulseError):
     """A patch is damaged, too large, or made for another base."""
 
 
+class TooLargeError(PatchError):
+    """A patch decodes to more than its reader allows."""
+
+
 class MessageError(EdgePulseError):
     """A message is damaged, oversized, or not signed by whom it should be."""
 

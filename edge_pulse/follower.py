@@ -8,7 +8,7 @@ from collections.abc import Callable
 from random import Random
 
 from edge_pulse.codec import EMPTY
-from edge_pulse.errors import MessageError, PatchError, StoreError
+from edge_pulse.errors import MessageError, PatchError, StoreError, TooLargeError
 from edge_pulse.protocol.actions import Action, Notice
 from edge_pulse.protocol.download import Download
 from edge_pulse.protocol.messages import NO_BASE, Head, split_patches
@@ -75,14 +75,16 @@ class Follower:
         download = self.receiver.ready(now)
         if download is None:
             return False
-        head, held = download.target.head, self.store.held
-        base = None if download.transfer.base == NO_BASE else held
+        head, is_patch = download.target.head, download.transfer.base != NO_BASE
         try:
             patches = split_patches(download.assemble())
-            content = apply_all(base.content if base else EMPTY, patches, head, self._max_bytes)
+            base = self.store.intact_content() if is_patch else EMPTY
+            content = apply_all(base, patches, head, self._max_bytes)
+        except TooLargeError:
+            self.receiver.too_large(download.target.head)
         except (MessageError, PatchError) as error:
             self.receiver.unusable(now, download)
-            remedy = "asking for a snapshot" if base else "waiting for a newer release"
+            remedy = "asking for a snapshot" if is_patch else "waiting for a newer release"
             message = f"cannot apply version {head.version}: {error}; {remedy}"
             self._notices.append(Notice("apply_failed", message, fields={"version": head.version}))
         else:
@@ -92,7 +94,9 @@ class Follower:
 
     def poll(self, now: float) -> list[Action]:
         notices, self._notices = self._notices, []
-        return notices + self.receiver.poll(now)
+        actions = notices + self.receiver.poll(now)
+        self.rejected += sum(isinstance(a, Notice) and a.event == "rejected" for a in actions)
+        return actions
 
     def _commit(self, now: float, download: Download, new: Stored, patches: Patches) -> None:
         is_patch, head = download.transfer.base != NO_BASE, new.signed.head
@@ -122,9 +126,8 @@ class Follower:
             release = unpack(head.version, stored.content)
             if self._check:
                 self._check(release)
-        except Exception as error:  # whatever the check raises is its reason to refuse
+        except (Exception, SystemExit) as error:  # whatever it raises is its reason to refuse
             if not quiet:
-                self.rejected += 1
                 reason = (str(error) or type(error).__name__)[:_MAX_REASON_CHARS]
                 self._notices.append(rejection(head.version, reason))
             return False

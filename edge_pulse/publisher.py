@@ -1,10 +1,12 @@
 """Publishes releases: stores each in the fleet's catalogue, and sends it in the background."""
 
+import atexit
 import logging
+import os
 import threading
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from random import SystemRandom
@@ -18,16 +20,18 @@ from edge_pulse.mqtt.broker import Broker, endpoint_of
 from edge_pulse.mqtt.connection import Connection
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name, escaped
 from edge_pulse.precision import Precision
-from edge_pulse.protocol.sender import Sender
+from edge_pulse.protocol.messages import MAX_CHUNK_BYTES
+from edge_pulse.protocol.sender import CHUNK_BYTES, Sender
 from edge_pulse.release import Release, pack, unpack
 from edge_pulse.store.catalogue import Catalogue, History
 from edge_pulse.store.contents import ContentCache
 from edge_pulse.store.database import Database
 from edge_pulse.store.disk import FileLock, make_folder
-from edge_pulse.trust.fleet import Folder, load_publisher
+from edge_pulse.trust.fleet import Folder, load_publisher, path_of
 from edge_pulse.worker import Worker
 
-LINGER_S = 3.0
+LINGER_S = 10.0
+_LEAST_CHUNK_BYTES = 1024
 _POLL_S = 0.1  # how soon another process's release, or its lease, is picked up
 
 
@@ -58,17 +62,23 @@ class Publisher:
         history: int = History.releases,
         history_bytes: int = History.max_bytes,
         max_release_bytes: int = DEFAULT_MAX_BYTES,
+        chunk_bytes: int = CHUNK_BYTES,
     ) -> None:
+        if chunk_bytes not in range(_LEAST_CHUNK_BYTES, MAX_CHUNK_BYTES + 1):
+            raise EdgePulseError(
+                f"chunk_bytes is {chunk_bytes!r}; use {_LEAST_CHUNK_BYTES} to {MAX_CHUNK_BYTES}"
+            )
         require_positive(
             history=history, history_bytes=history_bytes, max_release_bytes=max_release_bytes
         )
         self._precision = Precision(precision, keep_exact, allow_infinite)
-        self._max_release_bytes = max_release_bytes
+        self._max_release_bytes, self._chunk_bytes = max_release_bytes, int(chunk_bytes)
         self._channel, self._endpoint = checked_name("channel", channel), endpoint_of(broker)
-        folder = Path(fleet).expanduser()
+        folder = path_of(fleet)
         self._identity = load_publisher(folder)
-        self._lock = threading.Lock()
-        self._is_closed = False
+        self._lock = threading.RLock()
+        self._is_closed = self._is_in_use = self._close_wanted = False
+        self._pid = os.getpid()
         self._connection: Connection | None = None
         self._flush_wanted, self._flushed = False, threading.Event()
 
@@ -88,6 +98,9 @@ class Publisher:
             self._resources = resources.pop_all()
         self._worker = Worker("edge-pulse publisher", self._turn)
         self._worker.start()
+        atexit.register(self.close)  # or a script's last release would stay on its disk
+        if self._connection is None:
+            self._report_standby()
 
     def __enter__(self) -> Self:
         return self
@@ -110,8 +123,7 @@ class Publisher:
                 f"the release takes {size} bytes and the limit is {self._max_release_bytes}; "
                 "raise max_release_bytes here and on the devices"
             )
-        with self._lock:
-            self._require_open()
+        with self._in_use():
             entry = self._catalogue.add(lambda previous: TensorSet.copy_of(packed, like=previous))
         if self._connection:
             self._connection.wake()
@@ -120,17 +132,19 @@ class Publisher:
     @property
     def latest(self) -> Release | None:
         """The channel's newest release, as devices will hold it."""
-        with self._lock:
-            self._require_open()
+        with self._in_use():
             newest = self._catalogue.newest_content()
-        return unpack(newest[0].version, newest[1]) if newest else None
+        return unpack(newest[0].version, TensorSet.copy_of(newest[1])) if newest else None
 
     def close(self) -> None:
-        """Stop, after at most three seconds for the newest release to reach the broker."""
+        """Stop, after at most ten seconds for the newest release to be handed over."""
         with self._lock:
-            if self._is_closed:
+            self._close_wanted = True
+            # In use despite the lock means a signal handler; the interrupted call will close.
+            if self._is_closed or self._is_in_use or os.getpid() != self._pid:
                 return
             self._is_closed = True
+        atexit.unregister(self.close)
         try:
             self._linger()
         finally:
@@ -139,9 +153,35 @@ class Publisher:
                 self._connection.close()
             self._resources.close()
 
-    def _require_open(self) -> None:
-        if self._is_closed:
-            raise EdgePulseError("this Publisher is closed; open a new one")
+    @contextmanager
+    def _in_use(self) -> Iterator[None]:
+        if os.getpid() != self._pid:
+            raise EdgePulseError(
+                "this Publisher was opened before a fork; open one in this process"
+            )
+        with self._lock:
+            if self._is_closed or self._is_in_use:
+                raise EdgePulseError(
+                    "this Publisher is closed; open a new one"
+                    if self._is_closed
+                    else "this Publisher was interrupted in mid-call; set a flag in signal handlers"
+                )
+            self._is_in_use = True
+            try:
+                yield
+            finally:
+                self._is_in_use = False
+        if self._close_wanted:
+            self.close()
+
+    def _report_standby(self) -> None:
+        pid, _, broker = self._lease.holder.partition(" ")
+        message = f"process {pid} sends channel {self._channel!r}, including what is published here"
+        if broker in ("", self._endpoint.name):
+            emit("standby", message)
+        else:
+            remedy = f"but through {broker}; stop it if {self._endpoint.name} is the right broker"
+            emit("standby", f"{message}, {remedy}", logging.WARNING)
 
     def _linger(self) -> None:
         connection = self._connection
@@ -155,17 +195,22 @@ class Publisher:
                 with suppress(StoreError):
                     if newest := self._catalogue.newest():
                         message = (
-                            f"version {newest.version} is stored but may not have reached the "
-                            "broker; devices will get it from `edge-pulse serve` or any Publisher"
+                            f"version {newest.version} is stored but may not have been sent; "
+                            "devices will get it from `edge-pulse serve` or any Publisher"
                         )
                         emit("unsent", message, logging.WARNING, version=newest.version)
                 return
 
     def _take_lease(self) -> None:
-        if self._lease.acquire():
+        if self._lease.acquire(holder=f"{self._pid} {self._endpoint.name}"):
             catalogue = self._sent_catalogue
             self._sender = Sender(
-                self._identity, self._channel, catalogue, SystemRandom(), pushed=catalogue.newest()
+                self._identity,
+                self._channel,
+                catalogue,
+                SystemRandom(),
+                pushed=catalogue.newest(),
+                chunk_bytes=self._chunk_bytes,
             )
             self._connection = Connection(self._endpoint, f"ep-{self._identity.fleet.id}-publisher")
 
@@ -179,7 +224,7 @@ class Publisher:
         due_in_s = sender.deadline - time.monotonic() if connection.room else _POLL_S
         connection.deliver(sender, min(due_in_s, _POLL_S))
         connection.perform(sender.poll(time.monotonic(), connection.room))
-        if self._flush_wanted and sender.finish() and connection.is_flushed:
+        if self._flush_wanted and sender.finish(time.monotonic()) and connection.is_flushed:
             self._flushed.set()
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from types import MappingProxyType
 from typing import Any
 
@@ -31,10 +32,14 @@ def pack(
     weights: Mapping[str, NDArray[Any]], files: Mapping[str, bytes], metadata: Mapping[str, Any]
 ) -> dict[str, NDArray[Any]]:
     packed = {_WEIGHT + name: array for name, array in weights.items()}
+    if not isinstance(files, Mapping):
+        raise EdgePulseError("files must map each file's name to its bytes")
     for name, data in files.items():
         if not isinstance(data, bytes | bytearray | memoryview):
             raise EdgePulseError(f"file {name!r} is a {type(data).__name__}; pass its bytes")
-        packed[_FILE + _checked_file_name(name)] = np.frombuffer(data, np.uint8)
+        packed[_FILE + _checked_file_name(name)] = np.frombuffer(bytes(data), np.uint8)
+        if any(str(folder) in files for folder in PurePosixPath(name).parents):
+            raise EdgePulseError(f"file {name!r} lies inside another file; rename one of them")
     if not packed:
         raise EdgePulseError("there is nothing to publish; pass at least one tensor or file")
     if metadata:

@@ -4,7 +4,6 @@ import threading
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from random import SystemRandom
 from typing import Self
 
@@ -17,7 +16,7 @@ from edge_pulse.mqtt.connection import Connection
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name, escaped
 from edge_pulse.release import Release
 from edge_pulse.store.disk import FileLock, FolderDisk, make_folder
-from edge_pulse.trust.fleet import Folder, load_device
+from edge_pulse.trust.fleet import Folder, load_device, path_of
 from edge_pulse.worker import Worker
 
 _LONGEST_WAIT_S = 5.0
@@ -60,7 +59,7 @@ class Subscriber:
         self._channel, endpoint = checked_name("channel", channel), endpoint_of(broker)
         device = load_device(identity)
         self.name = device.name
-        folder = Path(identity).expanduser() / "channels" / escaped(self._channel)
+        folder = path_of(identity) / "channels" / escaped(self._channel)
         with ExitStack() as resources:
             try:
                 make_folder(folder)
@@ -109,8 +108,9 @@ class Subscriber:
             current = self.current
             return current if current and current.version > newer_than else None
 
+        limit_s = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
         with self._changed:
-            self._changed.wait_for(lambda: newer() or self._worker.stopping.is_set(), timeout)
+            self._changed.wait_for(lambda: newer() or self._worker.stopping.is_set(), limit_s)
         if release := newer():
             return release
         if self._worker.stopping.is_set():

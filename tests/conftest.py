@@ -1,4 +1,5 @@
 import os
+import socket
 
 import pytest
 
@@ -40,3 +41,11 @@ def enroll(fleet, tmp_path):
         return tmp_path / name
 
     return enrolled
+
+
+@pytest.fixture
+def no_broker():
+    """The URL of a loopback port that is ours and refuses connections."""
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield f"mqtt://127.0.0.1:{bound.getsockname()[1]}"

@@ -10,7 +10,7 @@ from edge_pulse.codec.directory import Entry, read_directory, write_directory
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.codec.tensors import MAX_TENSORS, TensorSet
 from edge_pulse.codec.wire import Bytes, Reader, damaged, varint
-from edge_pulse.errors import PatchError
+from edge_pulse.errors import PatchError, TooLargeError
 
 DEFAULT_MAX_BYTES = 4 << 30
 
@@ -84,7 +84,7 @@ def _decode(old: TensorSet, patch: Bytes, max_bytes: int) -> tuple[TensorSet, di
     entries = read_directory(reader, old)
     claimed_bytes = sum(entry.nbytes for entry in entries.values())
     if claimed_bytes > max_bytes:
-        raise PatchError(
+        raise TooLargeError(
             f"the patch is too large: it decodes to {claimed_bytes} bytes, and the limit is "
             f"{max_bytes}; raise max_bytes if that size is expected"
         )

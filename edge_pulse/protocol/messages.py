@@ -75,7 +75,10 @@ class Offer(Struct, frozen=True, array_like=True):
 
 
 class Status(Struct, frozen=True, array_like=True):
-    """What a device holds. With NO_BASE and `wants_newest`, it is the snapshot request."""
+    """The content that a device holds, and the highest head that it has seen.
+
+    With NO_BASE and `wants_newest`, it is the snapshot request.
+    """
 
     certificate: _Nested
     instance: _Id  # differs for each run, which shows two agents that share an identity

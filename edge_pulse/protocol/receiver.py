@@ -61,7 +61,7 @@ class Receiver:
         rng: Random,
         *,
         held: SignedHead | None,
-        accepted: Head | None,
+        accepted: SignedHead | None,
         max_bytes: int,
         max_bytes_per_s: float | None,
         keep_chunk: Callable[[bytes, bytes], None],
@@ -76,7 +76,8 @@ class Receiver:
         self._topics = Topics(identity.fleet.id, channel)
         self._instance = rng.randbytes(6)
         self._keep_chunk = keep_chunk
-        self._held, self._accepted, self._newest = held, accepted, accepted
+        self._held, self._newest = held, accepted
+        self._accepted = accepted.head if accepted else None
         self._given_up: Head | None = None  # too large, or not even its snapshot applied
         self._conflict: Head | None = None
         self._base_is_suspect = False
@@ -119,7 +120,7 @@ class Receiver:
             target, chunk = self._wire.open_from_publisher(message)
         except MessageError:
             return  # it will be fetched again
-        if isinstance(chunk, Chunk) and self._consider(-inf, target.head):
+        if isinstance(chunk, Chunk) and self._consider(-inf, target):
             download = self._downloads.get(chunk.transfer.id) or self._begin(chunk.transfer, target)
             if download and chunk.index not in download.chunks:
                 download.add(chunk.index, chunk.data)
@@ -133,7 +134,7 @@ class Receiver:
             self.dropped += 1
             self._actions += notice_of_drop(self.dropped, error)
             return
-        is_news = self._consider(now, target.head)
+        is_news = self._consider(now, target)
         if isinstance(message, Offer):
             self._downloads.pop(message.withdrawn, None)
         if isinstance(message, Head):
@@ -148,7 +149,7 @@ class Receiver:
             self._on_chunk(now, message, target, payload, pushed=topic == self._topics.step)
 
     def ready(self, now: float) -> Download | None:
-        """Return a complete download. The caller answers `stored`, `unusable` or `postpone`."""
+        """Return a complete download. The caller answers with one of the four below."""
         best = self._best_download()
         return best if best and not best.missing_bytes and now >= self._store_at else None
 
@@ -158,9 +159,11 @@ class Receiver:
         self._storing.reset()
         self._asking.reset()
         self._ask_at = now + _GAP_GRACE_S
-        self._downloads = {
-            key: other for key, other in self._downloads.items() if self._is_new(other.target.head)
-        }
+        self._forget_obsolete()
+        if self._newest is None or not self._is_behind:
+            self._newest = download.target
+        elif self._newest.head.digest == self._base:
+            self._adopt(self._newest)
 
     def unusable(self, now: float, download: Download) -> None:
         """The patches did not give the head's content: try a snapshot, then wait for a new head."""
@@ -169,6 +172,13 @@ class Receiver:
             self._given_up = download.target.head
         self._base_is_suspect = download.transfer.base != NO_BASE
         self._ask_at = now + self._asking.next_delay_s()
+
+    def too_large(self, head: Head) -> None:
+        """Give up on a release, and wait for a newer one."""
+        self._given_up = head
+        self._forget_obsolete()
+        reason = f"it is larger than the limit of {self._max_bytes} bytes; raise max_release_bytes"
+        self._actions.append(rejection(head.version, reason))
 
     def postpone(self, now: float) -> None:
         """The disk refused. The download is kept, so that trying again costs no traffic."""
@@ -205,7 +215,7 @@ class Receiver:
 
     @property
     def _is_behind(self) -> bool:
-        return self._held is None if self._newest is None else self._is_new(self._newest)
+        return self._held is None if self._newest is None else self._is_new(self._newest.head)
 
     def _is_new(self, head: Head) -> bool:
         if self._given_up and head.order <= self._given_up.order:
@@ -214,15 +224,19 @@ class Receiver:
             return True
         return head == self._accepted and (self._held is None or self._held.head != head)
 
-    def _consider(self, now: float, head: Head) -> bool:
+    def _forget_obsolete(self) -> None:
+        self._downloads = {k: d for k, d in self._downloads.items() if self._is_new(d.target.head)}
+
+    def _consider(self, now: float, signed: SignedHead) -> bool:
         """Learn of a head, and return whether its content is wanted."""
-        for known in (self._accepted, self._newest):
+        head, newest = signed.head, self._newest.head if self._newest else None
+        for known in (self._accepted, newest):
             if known and known.order == head.order and known.digest != head.digest:
                 self._report_conflict(head)
-        if self._newest is None or head.order > self._newest.order:
+        if newest is None or head.order > newest.order:
             if not self._is_behind:
                 self._ask_at = now + _GAP_GRACE_S * self._rng.uniform(1, 2)
-            self._newest = head
+            self._newest = signed
         return self._is_new(head)
 
     def _report_conflict(self, head: Head) -> None:
@@ -295,12 +309,7 @@ class Receiver:
 
     def _begin(self, transfer: Transfer, target: SignedHead) -> Download | None:
         if transfer.size > self._max_bytes:
-            self._given_up = target.head
-            reason = (
-                f"it takes {transfer.size} bytes and the limit is {self._max_bytes}; "
-                "raise max_release_bytes"
-            )
-            self._actions.append(rejection(target.head.version, reason))
+            self.too_large(target.head)
             return None
         if len(self._downloads) >= MAX_DOWNLOADS:
             best = self._best_download()
@@ -346,8 +355,8 @@ class Receiver:
             # With no head since connecting, the broker may have lost the retained one.
             wants_newest = self._given_up is None or self._is_behind
         else:
-            wants_newest = best.missing_bytes > 0 and best.target.head != self._newest
-        head = self._held.message if self._held else b""
+            wants_newest = best.missing_bytes > 0 and best.target != self._newest
+        head = self._newest.message if self._newest else b""
         self._send(
             Status(self._identity.certificate, self._instance, self._base, head, wants_newest)
         )

@@ -30,7 +30,7 @@ from edge_pulse.protocol.messages import (
 from edge_pulse.protocol.pacing import Backoff, RateLimit
 from edge_pulse.protocol.parcels import ChunkQueue, Parcel, ParcelCache
 from edge_pulse.protocol.topics import Topics
-from edge_pulse.protocol.wire import Wire
+from edge_pulse.protocol.wire import Wire, is_head
 from edge_pulse.trust.credentials import PublisherIdentity
 
 CHUNK_BYTES = 16 * 1024
@@ -39,6 +39,7 @@ HEAD_EVERY_S = 30.0
 MAX_DEVICES = 100_000
 _INLINE_BYTES = 4096  # a transfer this small is sent instead of offered
 _RETRY_STORE_S = 5.0
+_QUIET_S = 2.0
 
 
 class Entry(NamedTuple):
@@ -93,7 +94,7 @@ class Sender:
         self._releases, self._chunk_bytes = releases, chunk_bytes
         self._pushed = pushed
         self._announced: Entry | None = None
-        self._announced_at = self._overtake_at = self._store_retry_at = -inf
+        self._announced_at = self._asked_at = self._overtake_at = self._store_retry_at = -inf
         self._parcels, self._requested = ParcelCache(), ChunkQueue()
         self._pushes: deque[tuple[Parcel, int]] = deque()
         self._replies: OrderedDict[str, Chunk | Offer] = OrderedDict()
@@ -101,7 +102,7 @@ class Sender:
         self._foreign_version = self._overtaken_version = 0
         self._overtaking = Backoff(rng, first_s=10.0, most_s=600.0)
         self._actions: list[Action] = []
-        self._online = self._is_closing = self._requests_first = False
+        self._online = self._is_closing = self._must_be_fetched = self._requests_first = False
         self.dropped = 0
 
     @property
@@ -122,17 +123,20 @@ class Sender:
         self._replies.clear()
         self._actions = [action for action in self._actions if isinstance(action, Notice)]
 
-    def finish(self) -> bool:
+    def finish(self, now: float) -> bool:
         """Stop spacing heads, and return whether the newest release has been handed over."""
         self._is_closing = True
-        return not self._pushes and self._announced == self._releases.newest()
+        if self._pushes or self._announced != self._releases.newest():
+            return False
+        # What was too large to push leaves only when devices fetch it, so let them.
+        return not self._must_be_fetched or now > max(self._announced_at, self._asked_at) + _QUIET_S
 
     def receive(self, now: float, topic: str, payload: bytes) -> None:
         if not payload:
             return  # someone cleared a retained message
         try:
-            if topic == self._topics.head:
-                self._compare(self._wire.open_head(payload).head)
+            if is_head(payload):
+                self._note_if_foreign(self._wire.open_head(payload).head)
                 return
             name, request = self._wire.open_from_device(payload)
             device = self._devices[name] = self._devices.get(name) or _Device()
@@ -178,12 +182,12 @@ class Sender:
 
     def _on_status(self, now: float, name: str, device: _Device, status: Status) -> None:
         self._watch_for_twins(name, device, status.instance)
-        held = self._wire.open_head(status.head).head if status.head else None
-        if held:
-            self._compare(held)
+        known = self._wire.open_head(status.head).head if status.head else None
+        if known and self._note_if_foreign(known):
+            return  # it could not take our newest until that is reissued
         newest = self._releases.newest()
-        is_behind = newest and (held is None or held.order < (self._epoch, newest.version))
-        if status.wants_newest and is_behind:
+        has_newest = newest and known and (known.version, status.base) == newest[:2]
+        if status.wants_newest and not has_newest:
             self._offer_newest(now, name, status.base)
 
     def _on_fetch(self, now: float, name: str, fetch: Fetch) -> None:
@@ -191,12 +195,13 @@ class Sender:
         if parcel is None or parcel.transfer.id != fetch.id:
             self._offer_newest(now, name, fetch.base, withdrawn=fetch.id)
             return
+        self._asked_at = now
         for index in fetch.indexes:
             if index < parcel.transfer.chunk_count:
                 self._requested.add(now, (fetch.id, index))
 
     def _offer_newest(self, now: float, name: str, base: bytes, withdrawn: bytes = b"") -> None:
-        newest = self._releases.newest()
+        newest, self._asked_at = self._releases.newest(), now
         if parcel := newest and self._parcel(base, newest.version):
             fits = len(parcel.data) <= min(_INLINE_BYTES, self._chunk_bytes) and not withdrawn
             self._replies[name] = (
@@ -227,6 +232,7 @@ class Sender:
             parcel = self._parcel(base, newest.version)
             if parcel and len(parcel.data) <= MAX_STREAMED_BYTES:
                 self._pushes.extend((parcel, i) for i in range(parcel.transfer.chunk_count))
+        self._must_be_fetched = not self._pushes
 
     @property
     def _head_at(self) -> float:
@@ -234,7 +240,7 @@ class Sender:
             return inf
         if self._announced == self._pushed:
             return self._announced_at + HEAD_EVERY_S
-        is_urgent = self._is_closing or self._pushed.patch_bytes > MAX_STREAMED_BYTES
+        is_urgent = self._is_closing or self._must_be_fetched
         return self._announced_at + (0 if is_urgent else HEAD_SPACING_S)
 
     def _next_message(self, now: float) -> Publish | None:
@@ -264,14 +270,15 @@ class Sender:
                 )
         return None
 
-    def _compare(self, head: Head) -> None:
-        """Notice a head that this fleet signed but this catalogue does not know."""
+    def _note_if_foreign(self, head: Head) -> bool:
+        """Take note of a head that this fleet signed but this catalogue does not know."""
         newest = self._releases.newest()
         is_ours = newest is not None and (
             head.version < newest.version or (head.version, head.digest) == newest[:2]
         )
         if head.epoch == self._epoch and not is_ours:
             self._foreign_version = max(self._foreign_version, head.version)
+        return not is_ours
 
     def _overtake(self, now: float) -> None:
         version = self._foreign_version

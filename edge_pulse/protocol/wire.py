@@ -68,7 +68,7 @@ class Wire:
         return head, self._readable(message) if isinstance(message, Chunk) else message
 
     def open_head(self, payload: bytes) -> SignedHead:
-        if _kind_of(payload, MAX_MESSAGE_BYTES) != _KINDS[Head]:
+        if not is_head(payload):
             raise MessageError("it is not a head")
         return self.open_from_publisher(payload)[0]
 
@@ -96,6 +96,11 @@ class Wire:
         if not chunk.data or len(chunk.data) != len(chunk.transfer.span(chunk.index)):
             raise MessageError("the chunk does not fit its transfer")
         return chunk
+
+
+def is_head(payload: bytes) -> bool:
+    """Whether a message claims to be a head."""
+    return _kind_of(payload, MAX_MESSAGE_BYTES) == _KINDS[Head]
 
 
 def _kind_of(payload: bytes, max_bytes: int) -> int:

@@ -1,6 +1,6 @@
 """One channel's releases in the fleet's catalogue, and the cheapest route between two of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from sqlite3 import Connection
 from typing import NamedTuple
@@ -58,6 +58,13 @@ class Catalogue:
         with self._database.reading() as sql:
             rows = self._rows(sql)
             return (rows[-1].entry, self._content(sql, rows, len(rows) - 1)) if rows else None
+
+    def contents(self) -> Iterator[TensorSet]:
+        """Yield every release that is still kept, oldest first."""
+        with self._database.reading() as sql:
+            rows = self._rows(sql)
+            for index in range(len(rows)):
+                yield self._content(sql, rows, index)
 
     def add(self, build: Callable[[TensorSet], TensorSet]) -> Entry:
         """Store `build(previous content)` as the next version."""

@@ -17,12 +17,13 @@ from edge_pulse.codec import EMPTY, TensorSet
 from edge_pulse.errors import MessageError, PatchError, StoreError
 from edge_pulse.protocol.messages import MAX_PATCHES, Head, SignedHead
 from edge_pulse.store.disk import Disk
-from edge_pulse.store.records import header_for, whole_records
+from edge_pulse.store.records import HEADER_BYTES, header_for, whole_records
 from edge_pulse.trust.credentials import unpack
 
 MAX_CHAIN_PATCHES = 256
 _UNFINISHED = "unfinished"
-_FILE_NAME = re.compile(r"(\d{1,10})-(\d{1,19})-([0-9a-f]{64})\.(snapshot|patch)", re.ASCII)
+_KINDS = ("patch", "spare", "snapshot")  # in the order in which those of one head are chained
+_FILE_NAME = re.compile(r"(\d{1,10})-(\d{1,19})-([0-9a-f]{64})\.(patch|spare|snapshot)", re.ASCII)
 
 Patches = Sequence[bytes | memoryview]
 
@@ -36,12 +37,15 @@ class _File(NamedTuple):
     """The name repeats the head, so that damage to a file cannot lower the accepted head."""
 
     head: Head
-    is_snapshot: bool
+    kind: str
+
+    @property
+    def is_snapshot(self) -> bool:
+        return self.kind != "patch"
 
     @property
     def name(self) -> str:
-        kind = "snapshot" if self.is_snapshot else "patch"
-        return f"{self.head.epoch}-{self.head.version:09d}-{self.head.digest.hex()}.{kind}"
+        return f"{self.head.epoch}-{self.head.version:09d}-{self.head.digest.hex()}.{self.kind}"
 
 
 class _Record(msgspec.Struct, array_like=True):
@@ -68,7 +72,7 @@ class DeviceStore:
             disk.remove(_UNFINISHED)
             disk.sync_names()  # a killed agent may have renamed a file and no more
         chains = self._chains()
-        self.accepted = chains[-1][-1].head if chains else None
+        self.accepted = self._salvage_head(chains[-1][-1]) if chains else None
         self.held = self.newest(lambda _: True)
         self._room_bytes = self._room_patches = 0
         if self.held and not self.damage:
@@ -84,6 +88,19 @@ class DeviceStore:
                 return found
         return None
 
+    def intact_content(self) -> TensorSet:
+        """Return the held content, read again if the user has written to its arrays.
+
+        They are read-only, but `torch.from_numpy` ignores that, and later releases share them.
+        """
+        held = self.held
+        if held and TensorSet(dict(held.content)).digest != held.signed.head.digest:
+            reread = self.newest(lambda stored: stored.signed == held.signed)
+            if reread is None:
+                raise PatchError("the held release was changed in memory and is damaged on disk")
+            self.held = reread
+        return self.held.content if self.held else EMPTY
+
     def save(self, new: Stored, patches: Patches, from_held: bool, keep: Head | None) -> None:
         """Store `new` durably. `patches` made it from the held release, or else from nothing.
 
@@ -93,12 +110,14 @@ class DeviceStore:
         try:
             if from_held and size <= self._room_bytes and count <= self._room_patches:
                 room = self._room_bytes - size, self._room_patches - count
-                self._write(new, patches, is_snapshot=False)
+                self._write(new, patches, "patch")
             else:
                 self._prune(keep)
                 snapshot = [codec.encode(EMPTY, new.content)] if from_held else patches
                 room = sum(len(patch) for patch in snapshot), MAX_CHAIN_PATCHES
-                self._write(new, snapshot, is_snapshot=True)
+                self._write(new, snapshot, "snapshot")
+                if self.held is None:
+                    self._write_spare(new, snapshot)
         except OSError as error:
             with suppress(OSError):
                 self._disk.remove(_UNFINISHED)
@@ -107,9 +126,9 @@ class DeviceStore:
                 f"{error.strerror}; it will be tried again, so free some room or mend the disk"
             ) from error
         self._room_bytes, self._room_patches = room
-        self.held, self.accepted = new, new.signed.head
+        self.held, self.accepted = new, new.signed
 
-    def _write(self, new: Stored, patches: Patches, is_snapshot: bool) -> None:
+    def _write(self, new: Stored, patches: Patches, kind: str) -> None:
         payload = msgspec.msgpack.encode([new.signed.message, patches])
         self._disk.remove(_UNFINISHED)
         self._disk.append(_UNFINISHED, header_for(payload))
@@ -117,8 +136,15 @@ class DeviceStore:
         self._disk.sync(_UNFINISHED)
         # If a step below fails, the chain's end is unknown, and only a snapshot may follow.
         self._room_patches = 0
-        self._disk.rename(_UNFINISHED, _File(new.signed.head, is_snapshot).name)
+        self._disk.rename(_UNFINISHED, _File(new.signed.head, kind).name)
         self._disk.sync_names()
+
+    def _write_spare(self, new: Stored, snapshot: Patches) -> None:
+        """Until there is a second chain, one flipped bit would leave nothing to boot."""
+        try:
+            self._write(new, snapshot, "spare")
+        except OSError:
+            self._disk.remove(_UNFINISHED)
 
     def _prune(self, keep: Head | None) -> None:
         """Before a new chain starts, remove all but the last and those of releases in use."""
@@ -130,12 +156,12 @@ class DeviceStore:
 
     def _chains(self) -> list[list[_File]]:
         files = [
-            _File(Head(int(match[1]), int(match[2]), bytes.fromhex(match[3])), match[4] != "patch")
+            _File(Head(int(match[1]), int(match[2]), bytes.fromhex(match[3])), match[4])
             for match in map(_FILE_NAME.fullmatch, self._disk.names())
             if match
         ]
         chains: list[list[_File]] = []
-        for file in sorted(files, key=lambda file: (file.head.order, file.is_snapshot)):
+        for file in sorted(files, key=lambda file: (file.head.order, _KINDS.index(file.kind))):
             if file.is_snapshot or not chains:
                 chains.append([])
             chains[-1].append(file)
@@ -160,6 +186,15 @@ class DeviceStore:
         if payload is None:
             raise MessageError("its checksum is wrong")
         return unpack(_Record, payload)
+
+    def _salvage_head(self, file: _File) -> SignedHead:
+        """A head vouches for itself, even in a damaged file. Failing that, it has no message."""
+        with suppress(MessageError, OSError, IndexError):
+            data, start = self._disk.read(file.name), HEADER_BYTES + 3  # after "array, bytes, size"
+            signed = self._open_head(data[start : start + data[start - 1]])
+            if signed.head == file.head:
+                return signed
+        return SignedHead(file.head, b"")
 
     def _measure_room(self, chain: list[_File]) -> None:
         self._room_patches = MAX_CHAIN_PATCHES

@@ -2,8 +2,10 @@
 
 import fcntl
 import os
+from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
+from weakref import WeakSet
 
 
 class Disk(Protocol):
@@ -66,21 +68,38 @@ class FolderDisk:
 class FileLock:
     """A lock between processes, which the system releases when its holder dies."""
 
-    def __init__(self, path: Path) -> None:
-        self._file = os.fdopen(_open_private(path, os.O_RDWR | os.O_CREAT), "rb")
+    _open: ClassVar[WeakSet["FileLock"]] = WeakSet()
 
-    def acquire(self) -> bool:
+    def __init__(self, path: Path) -> None:
+        self._file = os.fdopen(_open_private(path, os.O_RDWR | os.O_CREAT), "r+b", buffering=0)
+        self._open.add(self)
+
+    def acquire(self, holder: str = "") -> bool:
+        """Take the lock if it is free, leaving `holder` for those who find it taken."""
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
+        with suppress(OSError):  # a full disk must not stop the holder
+            self._file.truncate(0)
+            os.pwrite(self._file.fileno(), holder.encode(), 0)
         return True
 
+    @property
+    def holder(self) -> str:
+        return os.pread(self._file.fileno(), 1024, 0).decode(errors="replace")
+
     def close(self) -> None:
-        if not self._file.closed:
-            # Closing alone would leave the lock with any forked worker.
-            fcntl.flock(self._file, fcntl.LOCK_UN)
-            self._file.close()
+        self._file.close()
+
+    @classmethod
+    def close_all(cls) -> None:
+        for lock in cls._open:
+            lock.close()
+
+
+# A forked worker would otherwise keep its parent's locks after the parent has died.
+os.register_at_fork(after_in_child=FileLock.close_all)
 
 
 def sync_path(path: Path) -> None:

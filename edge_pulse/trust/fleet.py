@@ -73,9 +73,15 @@ class _DeviceKeyFile(_KeyFile, frozen=True):
     content_key: Key | None
 
 
+def path_of(folder: Folder) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise EdgePulseError(f"expected the path of a folder, not {folder!r}")
+    return Path(folder).expanduser()
+
+
 def init_fleet(folder: Folder, encrypt: bool = False) -> Fleet:
     """Make a fleet's keys in `folder`."""
-    path = Path(folder).expanduser()
+    path = path_of(folder)
     root, signing = Ed25519PrivateKey.generate(), Ed25519PrivateKey.generate()
     fleet_id = fleet_id_of(public_half(root))
     trust_list = sign_statement(TrustList(1, (public_half(signing),)), fleet_id, root)
@@ -98,9 +104,9 @@ def enroll_device(
     fleet_folder: Folder, name: str, out_folder: Folder, root_key_file: Folder | None = None
 ) -> DeviceIdentity:
     """Make a device's keys in `out_folder`, and record its certificate in the fleet folder."""
-    path, out = Path(fleet_folder).expanduser(), Path(out_folder).expanduser()
+    path, out = path_of(fleet_folder), path_of(out_folder)
     name, fleet = checked_name("device", name), load_fleet(path)
-    root_path = Path(root_key_file).expanduser() if root_key_file else path / ROOT_KEY_FILE
+    root_path = path_of(root_key_file) if root_key_file else path / ROOT_KEY_FILE
     root = Ed25519PrivateKey.from_private_bytes(
         _read(_RootKeyFile, root_path, "pass its place with --root-key").root_key
     )
@@ -137,7 +143,7 @@ def load_fleet(folder: Folder) -> Fleet:
 
 
 def load_publisher(folder: Folder) -> PublisherIdentity:
-    path = Path(folder).expanduser()
+    path = path_of(folder)
     public = _read(_FleetFile, path / FLEET_FILE, _MAKE_FLEET)
     keys = _read(_PublisherKeyFile, path / PUBLISHER_KEY_FILE, _RESTORE)
     try:
@@ -151,7 +157,7 @@ def load_publisher(folder: Folder) -> PublisherIdentity:
 
 
 def load_device(folder: Folder) -> DeviceIdentity:
-    path = Path(folder).expanduser() / DEVICE_KEY_FILE
+    path = path_of(folder) / DEVICE_KEY_FILE
     keys = _read(_DeviceKeyFile, path, _MAKE_DEVICE)
     signing = Ed25519PrivateKey.from_private_bytes(keys.signing_key)
     try:

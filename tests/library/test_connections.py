@@ -84,9 +84,12 @@ def secured(mosquitto_binary, tmp_path_factory):
 @pytest.mark.parametrize("listener", ["mqtt", "mqtts", "mutual", "ws", "wss"])
 def test_a_release_arrives(fleet, enroll, secured, listener, version):
     broker = Broker(**secured[listener], mqtt_version=version)
-    with Publisher(fleet, broker) as publisher, Subscriber(enroll("r"), broker) as subscriber:
-        publisher.publish(model(400_000))
-        assert same_bits(subscriber.wait(timeout=60).weights, model(400_000))
+    with (
+        Publisher(fleet, broker, chunk_bytes=3500) as publisher,
+        Subscriber(enroll("r"), broker) as subscriber,
+    ):
+        publisher.publish(model(40_000))
+        assert same_bits(subscriber.wait(timeout=60).weights, model(40_000))
 
 
 @pytest.mark.parametrize(

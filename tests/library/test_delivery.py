@@ -84,7 +84,7 @@ def test_the_lease_passes_to_another_publisher(fleet, enroll, broker):
 def test_a_refused_release_is_skipped_across_restarts(fleet, enroll, broker, no_broker, caplog):
     def check(release):
         if release.metadata.get("bad"):
-            raise ValueError("wrong robot")
+            sys.exit("wrong robot")
 
     robot = enroll("r")
     with Publisher(fleet, broker.url) as publisher:
@@ -111,7 +111,8 @@ def test_a_release_over_the_size_limit_is_refused(fleet, enroll, broker, caplog,
         Subscriber(enroll("r"), broker.url, max_release_bytes=50_000) as subscriber,
     ):
         publisher.publish(weights)
-        wait_until(lambda: "50000" in caplog.text.replace(",", ""))
+        wait_until(lambda: "limit of 50000 bytes; raise max_release_bytes" in caplog.text)
+        assert subscriber.stats.rejected == 1
         assert subscriber.current is None
         publisher.publish(model())
         assert subscriber.wait(timeout=WAIT_S).version == 2

@@ -73,6 +73,8 @@ def test_an_infinity_must_be_deliberate(fleet, no_broker):
         ({1: np.ones(1)}, {}, "not text"),
         (model(), {"files": {"../x": b""}}, "relative path"),
         (model(), {"files": {"/etc/x": b""}}, "relative path"),
+        (model(), {"files": ["x"]}, "map"),
+        (model(), {"files": {"x": b"", "x/y": b""}}, "inside another"),
         (model(), {"files": {"x": "text"}}, "bytes"),
         (model(), {"metadata": {"x": object()}}, "JSON"),
         (model(), {"metadata": {"x": "y" * 70_000}}, "limit"),
