@@ -1,0 +1,1 @@
+"""Runs the production state machines and stores on a simulated clock, network and disk."""

@@ -1,0 +1,102 @@
+"""What must hold at every moment of a run, judged apart from the code under test."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+from edge_pulse.protocol.actions import Notice
+from edge_pulse.protocol.messages import MAX_FETCH_CHUNKS, MAX_STREAMED_BYTES
+from edge_pulse.protocol.parcels import MAX_PARCELS, MAX_QUEUED_CHUNKS
+from edge_pulse.protocol.receiver import MAX_DOWNLOADS
+from edge_pulse.protocol.sender import MAX_DEVICES, Entry
+from edge_pulse.release import Release
+from edge_pulse_sims.simulator.clock import Clock
+
+Weights = Mapping[str, NDArray[Any]]
+
+_MOST_SNAPSHOTS_ON_DISK = 7  # three chains of two, and one download
+_MOST_HEADER_BYTES = 200  # per stored file or chunk
+
+
+class Violation(Exception):
+    """The system broke a promise."""
+
+
+class Referee:
+    def __init__(self, clock: Clock, chunk_bytes: int) -> None:
+        self._clock, self._chunk_bytes = clock, chunk_bytes
+        self._fingerprints: dict[bytes, bytes] = {}
+        self._releases: set[tuple[int, bytes]] = set()
+        self._accepted: dict[str, tuple[int, bytes]] = {}
+        self._largest_bytes = 0
+        self._trace = hashlib.sha256()
+        self.rotten: set[str] = set()  # devices whose disk was damaged on purpose
+        self.notices: list[tuple[float, str, Notice]] = []
+        self._queue_bounds = {
+            "downloads": MAX_DOWNLOADS,
+            "asked chunks": MAX_FETCH_CHUNKS,
+            "pushed chunks": MAX_STREAMED_BYTES // chunk_bytes,
+            "requested chunks": MAX_QUEUED_CHUNKS,
+            "replies": MAX_DEVICES,
+            "parcels": MAX_PARCELS,
+        }
+
+    @property
+    def trace(self) -> str:
+        """Differs between two runs if any message or its time did."""
+        return self._trace.hexdigest()[:16]
+
+    def sent(self, payload: bytes) -> None:
+        self._trace.update(repr(self._clock.now).encode() + payload[-64:])
+
+    def published(self, entry: Entry, weights: Weights | None) -> None:
+        """Without `weights`, it is a reissue of content that must have been published before."""
+        if weights is not None:
+            self._fingerprints[entry.digest] = _fingerprint(weights)
+            self._largest_bytes = max(self._largest_bytes, sum(w.nbytes for w in weights.values()))
+        self._releases.add((entry.version, entry.digest))
+
+    def activated(self, device: str, release: Release) -> None:
+        digest = bytes.fromhex(release.digest)
+        is_published = (release.version, digest) in self._releases
+        if not is_published or self._fingerprints.get(digest) != _fingerprint(release.weights):
+            self.fail(f"{device} activated a version {release.version} that was never published")
+
+    def accepted(self, device: str, version: int, digest: bytes) -> None:
+        highest, its_digest = self._accepted.get(device, (0, b""))
+        if version < highest:
+            self.fail(f"{device}'s accepted head fell from {highest} to {version}")
+        if version == highest and digest != its_digest:
+            self.fail(f"{device} accepted two contents for version {version}")
+        self._accepted[device] = version, digest
+
+    def noticed(self, party: str, notice: Notice) -> None:
+        self.notices.append((self._clock.now, party, notice))
+        # Every simulated party is honest, so these can only come from a bug.
+        is_damage = notice.event == "store_damaged" and party not in self.rotten
+        if is_damage or notice.event in ("apply_failed", "dropped"):
+            self.fail(f"{party}: {notice.message}")
+
+    def queues(self, party: str, lengths: dict[str, int]) -> None:
+        for queue, length in lengths.items():
+            if length > self._queue_bounds[queue]:
+                self.fail(f"{party} has {length} {queue}, above {self._queue_bounds[queue]}")
+
+    def disk(self, device: str, used_bytes: int, files: int) -> None:
+        # Each spooled chunk carries two signed headers.
+        spooled = 2 * (self._largest_bytes // self._chunk_bytes + 2)
+        headers = _MOST_HEADER_BYTES * (files + spooled)
+        if used_bytes > _MOST_SNAPSHOTS_ON_DISK * self._largest_bytes + headers:
+            self.fail(f"{device} uses {used_bytes} bytes for releases of {self._largest_bytes}")
+
+    def fail(self, what: str) -> None:
+        raise Violation(f"at {self._clock.now:.3f} s, {what}")
+
+
+def _fingerprint(weights: Weights) -> bytes:
+    fingerprint = hashlib.sha256()
+    for name, array in sorted(weights.items()):
+        fingerprint.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
+    return fingerprint.digest()

@@ -1,0 +1,112 @@
+"""One simulated fleet. Everything in it, keys included, follows from the seed."""
+
+from random import Random
+from typing import Self
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from edge_pulse.protocol.actions import Notice
+from edge_pulse.protocol.sender import CHUNK_BYTES
+from edge_pulse.store.catalogue import History
+from edge_pulse.trust.credentials import (
+    Certificate,
+    DeviceIdentity,
+    Fleet,
+    PublisherIdentity,
+    TrustList,
+    fleet_id_of,
+    public_half,
+    sign_statement,
+)
+from edge_pulse_sims.link_profiles import LinkProfile
+from edge_pulse_sims.simulator.clock import Clock
+from edge_pulse_sims.simulator.network import Broker, Link
+from edge_pulse_sims.simulator.parties import SimulatedDevice, SimulatedPublisher, Surroundings
+from edge_pulse_sims.simulator.referee import Referee
+
+DATA_CENTRE = LinkProfile("data centre", 1e9, 1e9, delay_s=0.001)
+SETTLE_S = 900.0
+
+
+class World:
+    def __init__(
+        self,
+        seed: int,
+        *,
+        encrypt: bool = False,
+        history: int = History.releases,
+        chunk_bytes: int = CHUNK_BYTES,
+    ) -> None:
+        self.rng, self.clock, self.broker = Random(seed), Clock(), Broker()
+        self.referee = Referee(self.clock, chunk_bytes)
+        self._surroundings = Surroundings(self.clock, self.rng, self.referee)
+        self._history, self._chunk_bytes = History(history), chunk_bytes
+        self._root, self._signing = self._new_key(), self._new_key()
+        self._fleet = Fleet(
+            fleet_id_of(public_half(self._root)),
+            public_half(self._root),
+            TrustList(1, (public_half(self._signing),)),
+            self.rng.randbytes(32) if encrypt else None,
+        )
+        self.devices: list[SimulatedDevice] = []
+        self._publishers: list[SimulatedPublisher] = []
+        self.publisher = self.add_publisher()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for publisher in self._publishers:
+            publisher.close()
+
+    def add_publisher(self) -> SimulatedPublisher:
+        """A second one is a copy of the fleet folder, with a catalogue of its own."""
+        identity, link = PublisherIdentity(self._fleet, self._signing), self._link(DATA_CENTRE)
+        publisher = SimulatedPublisher(
+            identity, self._surroundings, link, self._history, self._chunk_bytes
+        )
+        self._publishers.append(publisher)
+        publisher.start()
+        return publisher
+
+    def add_device(
+        self,
+        profile: LinkProfile,
+        *,
+        max_bytes_per_s: float | None = None,
+        identity: DeviceIdentity | None = None,
+    ) -> SimulatedDevice:
+        name = f"robot-{len(self.devices) + 1}"
+        if identity is None:
+            key = self._new_key()
+            certificate = Certificate(name, public_half(key), bytes(32))
+            signed = sign_statement(certificate, self._fleet.id, self._root)
+            identity = DeviceIdentity(self._fleet, name, key, signed)
+        link = self._link(profile)
+        device = SimulatedDevice(identity, name, self._surroundings, link, max_bytes_per_s)
+        self.devices.append(device)
+        device.start()
+        return device
+
+    def has_newest(self, device: SimulatedDevice) -> bool:
+        newest, current = self.publisher.newest, device.current
+        if newest is None or current is None:
+            return newest is None
+        return (current.version, current.digest) == (newest.version, newest.digest.hex())
+
+    def converge(self, within_s: float = SETTLE_S) -> float:
+        """Run until every device has the newest release, and return how long that took."""
+        started_at = self.clock.now
+        if not self.clock.run(within_s, until=lambda: all(map(self.has_newest, self.devices))):
+            behind = ", ".join(d.name for d in self.devices if not self.has_newest(d))
+            self.referee.fail(f"{behind} did not converge within {within_s:g} s")
+        return self.clock.now - started_at
+
+    def notices(self, event: str) -> list[Notice]:
+        return [notice for _, _, notice in self.referee.notices if notice.event == event]
+
+    def _link(self, profile: LinkProfile) -> Link:
+        return Link(self.clock, self.rng, self.broker, profile)
+
+    def _new_key(self) -> Ed25519PrivateKey:
+        return Ed25519PrivateKey.from_private_bytes(self.rng.randbytes(32))
