@@ -111,8 +111,8 @@ def test_a_stale_or_damaged_device_fails_the_comparison(
             for name in names:
                 with Subscriber(devices[name], broker=broker.url) as subscriber:
                     subscriber.wait(newer_than=receipt.version - 1, timeout=30)
-        (stored,) = devices["robot-3"].rglob("*.snapshot")
-        stored.write_bytes(stored.read_bytes()[:-1])
+        for stored in devices["robot-3"].rglob(f"*{receipt.digest}*"):  # The spare copy too.
+            stored.write_bytes(stored.read_bytes()[:-1])
 
         def compare_these_devices(run):
             run.record.updates.append(Update(0, receipt.version, receipt.digest, 0, None, 1))
