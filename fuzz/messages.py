@@ -1,0 +1,165 @@
+"""Messages: raw, and correctly signed so that fuzzed bodies reach the state machines.
+
+A signed input is a list of parts: one byte of timing and topic, the kind, then the body. Signed
+fields cannot be mutated usefully, so a body holds a placeholder for the head before it.
+"""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+import msgspec
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from edge_pulse import codec
+from edge_pulse.codec import EMPTY
+from edge_pulse.protocol.messages import (
+    NO_BASE,
+    Chunk,
+    Fetch,
+    Head,
+    Offer,
+    Status,
+    Transfer,
+    join_patches,
+)
+from edge_pulse.protocol.sender import Sender
+from edge_pulse.protocol.topics import Topics
+from edge_pulse.protocol.wire import WIRE_FORMAT, Message, Wire
+from edge_pulse.store.database import Database
+from edge_pulse_sims.simulator.disk import SimulatedDisk
+from fuzz import samples
+from fuzz.samples import CHANNEL, DEVICE, FLEET, PUBLISHER, SEPARATOR, Target, content
+
+_HEAD, _CERTIFICATE = b"<head>", b"<certificate>"
+_CHUNK_BYTES = 128
+_MOST_PARTS = 40
+_TOPICS = Topics(FLEET.id, CHANNEL)
+_CONTEXT = f"edge-pulse message\0{FLEET.id}\0{CHANNEL}\0".encode()
+
+
+def wire(_: Path) -> Target:
+    """The first byte picks the reader, and whether the fleet encrypts and the rest gets signed."""
+    fleets = FLEET, replace(FLEET, content_key=bytes(32))
+
+    def run(data: bytes) -> None:
+        mode, payload = int.from_bytes(data[:1]), data[1:]
+        reader = samples.publisher_wire(fleets[mode & 1])
+        if mode & 2:
+            payload = _signed(payload, (DEVICE if mode & 4 else PUBLISHER).signing_key)
+        (reader.open_from_device if mode & 4 else reader.open_from_publisher)(payload)
+
+    head = Head(1, 1, bytes(32))
+    signed_head = samples.publisher_wire().seal(head)
+    transfer = Transfer(b"id", signed_head, NO_BASE, 4, 64)
+    requests = (
+        Status(DEVICE.certificate, b"run", NO_BASE, signed_head, True),
+        Fetch(DEVICE.certificate, b"id", NO_BASE, 1, (0, 1)),
+    )
+    seeds = []
+    for mode, fleet in enumerate(fleets):
+        for side, party, sent in (
+            (0, PUBLISHER, (head, Offer(transfer), Chunk(transfer, 0, 0, b"data"))),
+            (4, DEVICE, requests),
+        ):
+            for sealed in map(Wire(fleet, CHANNEL, party.signing_key, Random(0)).seal, sent):
+                seeds += [bytes([mode | side]) + sealed, bytes([mode | side | 2]) + sealed[:-64]]
+    return Target(run, seeds)
+
+
+def receiver(_: Path) -> Target:
+    def run(data: bytes) -> list[int]:
+        disk = SimulatedDisk(Random(0))
+        follower = samples.follower(disk)
+        follower.receiver.connected(0.0)
+        for now, topic, payload in _conversation(data, PUBLISHER.signing_key):
+            follower.receiver.receive(now, topic, payload)
+            for at in (now, min(max(follower.receiver.deadline, now), now + 1)):
+                follower.install(at)
+                follower.poll(at)
+        rebooted = samples.follower(disk)  # reads back whatever was stored and spooled
+        return [each.current.version for each in (follower, rebooted) if each.current]
+
+    first, second, same = _transfer(0, 1), _transfer(1, 2), Head(1, 3, content(2).digest)
+    return Target(
+        run,
+        [
+            _parts([*first, *second, same], timing=0),
+            _parts([*first, *second], timing=13),
+            _parts([*second, *first[:2], *first[:1:-1]], timing=2),
+            _parts([*first, *_transfer(0, 4)[:-1]], timing=4),
+        ],
+    )
+
+
+def sender(_: Path) -> Target:
+    stored = samples.catalogue_file()
+
+    def run(data: bytes) -> list[object]:
+        with closing(sqlite3.connect(":memory:")) as connection:
+            connection.deserialize(stored)
+            catalogue = samples.catalogue_in(Database(connection, "the sample"))
+            machine = Sender(
+                PUBLISHER, CHANNEL, catalogue, Random(0), pushed=None, chunk_bytes=_CHUNK_BYTES
+            )
+            machine.connected(0.0)
+            actions: list[object] = []
+            for now, topic, payload in _conversation(data, DEVICE.signing_key):
+                machine.receive(now, topic, payload)
+                actions += machine.poll(now, room=8)
+            return actions
+
+    base = content(3).digest
+    requests = [
+        Status(_CERTIFICATE, b"run", NO_BASE, b"", True),
+        Head(1, 3, base),
+        Status(_CERTIFICATE, b"run", base, _HEAD, True),
+        Fetch(_CERTIFICATE, b"withdrawn", base, 4, (0,)),
+        Head(1, 9, base),
+        Status(_CERTIFICATE, b"twin", base, _HEAD, False),
+    ]
+    reader = samples.publisher_wire()
+    offers = [
+        reader.open_from_publisher(action.payload)[1]
+        for action in run(_parts(requests[:1], timing=0))
+        if getattr(action, "topic", "") == _TOPICS.to_device(DEVICE.name)
+    ]
+    fetch = Fetch(_CERTIFICATE, offers[0].transfer.id, NO_BASE, 5, (0, 1))
+    return Target(run, [_parts(part, 2) for part in (requests[:4], requests[4:], [fetch, fetch])])
+
+
+def _filled(body: bytes, placeholder: bytes, value: bytes) -> bytes:
+    return body.replace(msgspec.msgpack.encode(placeholder), msgspec.msgpack.encode(value))
+
+
+def _signed(body: bytes, key: Ed25519PrivateKey) -> bytes:
+    return body + key.sign(_CONTEXT + body)
+
+
+def _conversation(data: bytes, key: Ed25519PrivateKey) -> Iterator[tuple[float, str, bytes]]:
+    now, head = 0.0, b""
+    for part in filter(None, data.split(SEPARATOR)[:_MOST_PARTS]):
+        now += 1 + part[0] // 2
+        body = _filled(_filled(part[1:], _HEAD, head), _CERTIFICATE, DEVICE.certificate)
+        is_head = body[:1] == b"\x01"
+        payload = _signed(bytes([WIRE_FORMAT]) + body, PUBLISHER.signing_key if is_head else key)
+        head = payload if is_head else head
+        yield now, _TOPICS.step if part[0] & 1 else _TOPICS.head, payload
+
+
+def _parts(sent: list[Message], timing: int) -> bytes:
+    seal = samples.publisher_wire().seal
+    return SEPARATOR.join(bytes([timing]) + seal(message)[1:-64] for message in sent)
+
+
+def _transfer(start: int, end: int) -> list[Message]:
+    old, new = content(start) if start else EMPTY, content(end)
+    data = join_patches([codec.encode(old, new)])
+    base = old.digest if start else NO_BASE
+    transfer = Transfer(bytes([end]), _HEAD, base, len(data), _CHUNK_BYTES)
+    spans = enumerate(map(transfer.span, range(transfer.chunk_count)))
+    chunks = [Chunk(transfer, index, 0, data[span.start : span.stop]) for index, span in spans]
+    return [Head(1, end, new.digest), Offer(transfer), *chunks]

@@ -1,0 +1,77 @@
+"""What the targets share: a fleet with fixed keys, and a few small releases."""
+
+import sqlite3
+from collections.abc import Callable
+from random import Random
+from typing import NamedTuple
+
+import numpy as np
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from edge_pulse.codec import TensorSet
+from edge_pulse.follower import Follower
+from edge_pulse.protocol.wire import Wire
+from edge_pulse.release import pack
+from edge_pulse.store.catalogue import Catalogue, History
+from edge_pulse.store.contents import ContentCache
+from edge_pulse.store.database import Database
+from edge_pulse.store.disk import Disk
+from edge_pulse.trust import credentials
+from edge_pulse.trust.credentials import Certificate, Fleet, TrustList, public_half
+
+CHANNEL = "default"
+MAX_BYTES = 4 * 2**20
+# Splits an input into parts. Unlike a length prefix, it survives insertions and deletions.
+SEPARATOR = b"\xc1\xc1\xc1"
+
+
+class Target(NamedTuple):
+    run: Callable[[bytes], object]
+    seeds: list[bytes]  # all valid: `run` raises nothing on them
+
+
+# Fixed, so that a saved finding replays in another process.
+_ROOT, _SIGNING, _DEVICE = (Ed25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in range(3))
+FLEET = Fleet("0" * 16, public_half(_ROOT), TrustList(1, (public_half(_SIGNING),)), None)
+PUBLISHER = credentials.PublisherIdentity(FLEET, _SIGNING)
+DEVICE = credentials.DeviceIdentity(
+    FLEET,
+    "robot",
+    _DEVICE,
+    credentials.sign_statement(
+        Certificate("robot", public_half(_DEVICE), bytes(32)), FLEET.id, _ROOT
+    ),
+)
+
+
+def publisher_wire(fleet: Fleet = FLEET) -> Wire:
+    return Wire(fleet, CHANNEL, _SIGNING, Random(0))
+
+
+def content(version: int) -> TensorSet:
+    weights = np.random.default_rng(0).standard_normal(40, np.float32)
+    weights[:version] += 1
+    return TensorSet(pack({"weight": weights}, {"a/b.txt": b"text"}, {"step": version}))
+
+
+def follower(disk: Disk) -> Follower:
+    return Follower(
+        DEVICE, CHANNEL, disk, Random(0), check=None, max_bytes=MAX_BYTES, max_bytes_per_s=None
+    )
+
+
+def catalogue_in(database: Database) -> Catalogue:
+    return Catalogue(database, CHANNEL, History(releases=3), ContentCache(), lambda: 0.0)
+
+
+def catalogue_file() -> bytes:
+    """Versions 1 to 5, in pages so small that most of the file matters."""
+    connection = sqlite3.connect(":memory:")
+    connection.execute("PRAGMA page_size = 512")
+    catalogue = catalogue_in(Database(connection, "the sample"))
+    catalogue.continue_above(0)
+    for version in range(1, 6):
+        catalogue.add(lambda _, version=version: content(version))
+    data = connection.serialize()
+    connection.close()
+    return data
