@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from sqlite3 import Connection
 from typing import NamedTuple
 
+import msgspec
+
 from edge_pulse import codec
 from edge_pulse.codec import EMPTY, TensorSet
 from edge_pulse.errors import PatchError, StoreError
@@ -96,7 +98,7 @@ class Catalogue:
             start = next((i for i in range(end, oldest - 1, -1) if rows[i].digest == base), None)
             best = None if start is None else self._patched_route(sql, rows, start, end)
             # A snapshot is only worth encoding if it has a chance to be smaller.
-            usual_bytes = next(r.snapshot_bytes for r in reversed(rows) if r.snapshot_bytes)
+            usual_bytes = next((r.snapshot_bytes for r in reversed(rows) if r.snapshot_bytes), 0)
             if best and (start == end - 1 or _bytes_of(best) < 0.9 * usual_bytes):
                 return best
             content = self._content(sql, rows, end)
@@ -128,7 +130,8 @@ class Catalogue:
             previous = None  # damaged history must not stop new releases
         content = build(EMPTY if previous is None else previous)
         floor = sql.execute("SELECT version FROM floors WHERE channel = ?", (self._channel,))
-        version = 1 + max([rows[-1].version if rows else 0, *(found for (found,) in floor)])
+        floors = msgspec.convert([found for (found,) in floor], list[int])
+        version = 1 + max([rows[-1].version if rows else 0, *floors])
         if version > MAX_VERSION:
             raise StoreError(f"channel {self._channel!r} has no versions left; use another channel")
 
@@ -153,7 +156,9 @@ class Catalogue:
         return row.entry
 
     def _needs_snapshot(self, rows: list[_Row]) -> bool:
-        last = max(i for i, row in enumerate(rows) if row.snapshot_bytes)
+        last = max((i for i, row in enumerate(rows) if row.snapshot_bytes), default=None)
+        if last is None:
+            return True  # only damage leaves a history without one
         since = rows[last + 1 :]
         return (
             len(since) + 1 >= min(MAX_REPLAY, self._history.releases)
@@ -183,7 +188,7 @@ class Catalogue:
             "WHERE channel = ? ORDER BY version DESC LIMIT ?",
             (self._channel, limit),
         )
-        return [_Row(*row) for row in found][::-1]
+        return msgspec.convert(found.fetchall(), list[_Row], builtin_types=[bytes])[::-1]
 
     def _content(self, sql: Connection, rows: list[_Row], index: int) -> TensorSet:
         start = index
@@ -213,7 +218,8 @@ class Catalogue:
             "SELECT data FROM blobs WHERE channel = ? AND version = ? AND kind = ? ORDER BY part",
             (self._channel, version, kind),
         )
-        return b"".join([data for (data,) in parts])
+        # A part of another type is damage, which shows when the patch is decoded.
+        return b"".join([data for (data,) in parts if isinstance(data, bytes)])
 
 
 def _bytes_of(route: Route) -> int:

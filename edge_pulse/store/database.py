@@ -7,11 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import msgspec
+
 from edge_pulse.errors import StoreError
 
 CATALOGUE_FILE = "catalogue.sqlite"
 CATALOGUE_FORMAT = 1
 _BUSY_TIMEOUT_S = 120.0
+# SQLite has no checksums. Damage can give a value another type, or make an error quote bad text.
+_DAMAGE = (msgspec.ValidationError, UnicodeDecodeError)
+_FAILURES = (sqlite3.Error, *_DAMAGE)
 
 _TABLES = (
     # A patch leads from the row before. A snapshot is kept now and then, and for the first row.
@@ -57,7 +62,7 @@ class Database:
             _use_write_ahead_log(connection)
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute(f"PRAGMA journal_size_limit = {16 * 2**20}")
-        except (sqlite3.Error, OSError) as error:
+        except (*_FAILURES, OSError) as error:
             raise _explained(str(path), error) from error
         return cls(connection, str(path))
 
@@ -77,7 +82,7 @@ class Database:
             self._connection.execute(begin)
             with self._connection:
                 yield self._connection
-        except sqlite3.Error as error:
+        except _FAILURES as error:
             raise _explained(self._name, error) from error
 
 
@@ -103,6 +108,8 @@ def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
 
 def _explained(name: str, error: Exception) -> StoreError:
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    if isinstance(error, _DAMAGE):
+        code = sqlite3.SQLITE_CORRUPT
     remedy = {
         sqlite3.SQLITE_FULL: "free some room on its disk; nothing was lost",
         sqlite3.SQLITE_BUSY: "another process has held it for too long; try again",
