@@ -22,6 +22,7 @@ from edge_pulse.trust.credentials import unpack
 
 MAX_CHAIN_PATCHES = 256
 _UNFINISHED = "unfinished"
+_WRITE_BYTES = 2**20  # the most that is copied at once, with the GIL held
 _KINDS = ("patch", "spare", "snapshot")  # in the order in which those of one head are chained
 _FILE_NAME = re.compile(r"(\d{1,10})-(\d{1,19})-([0-9a-f]{64})\.(patch|spare|snapshot)", re.ASCII)
 
@@ -51,6 +52,25 @@ class _File(NamedTuple):
 class _Record(msgspec.Struct, array_like=True):
     head: bytes
     patches: Annotated[list[memoryview], msgspec.Meta(max_length=MAX_PATCHES)]
+
+
+def _record_parts(head: bytes, patches: Patches) -> Patches:
+    """Return the MessagePack of a `_Record`, in parts that leave large patches uncopied.
+
+    msgspec holds the GIL while it copies, which for a large patch stalls the control loop.
+    """
+    if sum(len(patch) for patch in patches) <= _WRITE_BYTES:
+        return [msgspec.msgpack.encode([head, patches])]
+    # Each None is one byte at the end, so this leaves all that comes before the first patch.
+    parts: list[bytes | memoryview] = [
+        msgspec.msgpack.encode([head, [None] * len(patches)])[: -len(patches)]
+    ]
+    for patch in patches:
+        if len(patch) < 2**16:
+            parts.append(msgspec.msgpack.encode(patch))
+        else:
+            parts += [b"\xc6" + len(patch).to_bytes(4, "big"), patch]  # "bin 32"
+    return parts
 
 
 def apply_all(base: TensorSet, patches: Patches, head: Head, max_bytes: int) -> TensorSet:
@@ -129,10 +149,11 @@ class DeviceStore:
         self.held, self.accepted = new, new.signed
 
     def _write(self, new: Stored, patches: Patches, kind: str) -> None:
-        payload = msgspec.msgpack.encode([new.signed.message, patches])
+        parts = _record_parts(new.signed.message, patches)
         self._disk.remove(_UNFINISHED)
-        self._disk.append(_UNFINISHED, header_for(payload))
-        self._disk.append(_UNFINISHED, payload)
+        for part in (header_for(*parts), *parts):
+            for start in range(0, len(part), _WRITE_BYTES):
+                self._disk.append(_UNFINISHED, bytes(part[start : start + _WRITE_BYTES]))
         self._disk.sync(_UNFINISHED)
         # If a step below fails, the chain's end is unknown, and only a snapshot may follow.
         self._room_patches = 0

@@ -12,8 +12,10 @@ _HEADER = struct.Struct("<Q8sB")
 HEADER_BYTES = _HEADER.size
 
 
-def header_for(payload: bytes) -> bytes:
-    return _HEADER.pack(len(payload), _checksum(RECORD_FORMAT, payload), RECORD_FORMAT)
+def header_for(*parts: bytes | memoryview) -> bytes:
+    """Return the header of the payload that these parts make up."""
+    size = sum(len(part) for part in parts)
+    return _HEADER.pack(size, _checksum(RECORD_FORMAT, *parts), RECORD_FORMAT)
 
 
 def whole_records(data: bytes) -> Iterator[memoryview]:
@@ -30,5 +32,8 @@ def whole_records(data: bytes) -> Iterator[memoryview]:
         rest = rest[HEADER_BYTES + size :]
 
 
-def _checksum(record_format: int, payload: bytes | memoryview) -> bytes:
-    return blake3(bytes([record_format])).update(payload).digest(8)
+def _checksum(record_format: int, *parts: bytes | memoryview) -> bytes:
+    hasher = blake3(bytes([record_format]))
+    for part in parts:
+        hasher.update(part)
+    return hasher.digest(8)
