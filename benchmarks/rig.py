@@ -1,0 +1,194 @@
+"""What the reliability checks share: real processes, and releases that anyone can rebuild.
+
+Run as a script, it is the publishing process, and prints one JSON event a line.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from edge_pulse import Publisher, Release, encode_patch
+from edge_pulse.cli.signals import stop_signals
+from edge_pulse.trust.fleet import enroll_device, init_fleet
+from edge_pulse_sims.processes import Child
+
+Weights = Mapping[str, np.ndarray]
+T = TypeVar("T")
+
+
+class CheckFailed(Exception):
+    pass
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise CheckFailed(problem)
+
+
+def wait_for(condition: Callable[[], T | None], what: str, timeout_s: float = 120) -> T:
+    give_up_at = time.monotonic() + timeout_s
+    while not (value := condition()):
+        require(time.monotonic() < give_up_at, f"waited {timeout_s} s for {what}")
+        time.sleep(0.01)
+    return value
+
+
+def run(main: Callable[[], None]) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # so that it still cleans up
+    try:
+        main()
+    except CheckFailed as failure:
+        sys.exit(f"FAILED: {failure}")
+
+
+class Site(NamedTuple):
+    folder: Path
+    fleet: Path
+    device: Path
+
+
+@contextmanager
+def new_site() -> Iterator[Site]:
+    """A temporary folder with a fleet and one enrolled device."""
+    with TemporaryDirectory(prefix="edge-pulse-check-") as name:
+        site = Site(Path(name), Path(name, "fleet"), Path(name, "robot"))
+        init_fleet(site.fleet)
+        enroll_device(site.fleet, "robot", site.device)
+        yield site
+
+
+class Process(Child):
+    """A child that logs JSON events, to a file that no other has used."""
+
+    def __init__(self, command: Sequence[object], folder: Path) -> None:
+        self._path = folder / f"{len(list(folder.glob('*.log')))}.log"
+        self._events: list[dict[str, Any]] = []
+        self._read_bytes = 0
+        super().__init__([str(word) for word in command], self._path)
+
+    def events(self, name: str | None = None, **fields: object) -> list[dict[str, Any]]:
+        with self._path.open("rb") as log:
+            log.seek(self._read_bytes)
+            *lines, _unfinished = log.read().split(b"\n")
+        for line in lines:
+            self._read_bytes += len(line) + 1
+            try:
+                self._events.append(json.loads(line))
+            except ValueError:
+                self._events.append({"event": "text", "message": line.decode(errors="replace")})
+        return [
+            event
+            for event in self._events
+            if name in (None, event["event"]) and fields.items() <= event.items()
+        ]
+
+    def wait_for(self, name: str, timeout_s: float = 120, **fields: object) -> dict[str, Any]:
+        def found() -> list[dict[str, Any]]:
+            has_ended = self.exit_code is not None
+            events = self.events(name, **fields)
+            if has_ended and not events:
+                raise CheckFailed(f"a process ended before {name!r}:\n{self.log_tail()}")
+            return events
+
+        return wait_for(found, f"{name!r} {fields}", timeout_s)[0]
+
+
+def agent_command(site: Site, url: str) -> list[object]:
+    options = ["--identity", site.device, "--broker", url, "--json"]
+    return [sys.executable, "-P", "-m", "edge_pulse", "agent", *options]
+
+
+def publisher_command(site: Site, url: str, **options: float) -> list[object]:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    return [sys.executable, __file__, site.fleet, url, *flags]
+
+
+def random_weights(values: int, seed: int) -> dict[str, np.ndarray]:
+    return {"weight": np.random.default_rng(seed).standard_normal(values, dtype=np.float32)}
+
+
+def weights_for_snapshot_of(size_bytes: int, seed: int) -> dict[str, np.ndarray]:
+    """Weights whose coded snapshot has about this size."""
+    bytes_per_value = len(encode_patch({}, random_weights(200_000, seed))) / 200_000
+    return random_weights(round(size_bytes / bytes_per_value), seed)
+
+
+def nudged(weights: Weights, share: float, seed: int) -> dict[str, np.ndarray]:
+    """A copy in which a random `share` of the values have moved by about 0.001."""
+    rng = np.random.default_rng([seed, 1])
+    moved = {name: array.copy() for name, array in weights.items()}
+    for array in moved.values():
+        count = round(array.size * share)
+        places = slice(None) if share == 1 else rng.choice(array.size, count, replace=False)
+        array.reshape(-1)[places] += np.float32(1e-3) * rng.standard_normal(count, np.float32)
+    return moved
+
+
+def weights_at(step: int, values: int, renew_every: int) -> dict[str, np.ndarray]:
+    """Steps differ in 1% of their values, and in all at each multiple of `renew_every`."""
+    return nudged(random_weights(values, step // renew_every), 0.005, step)
+
+
+def fingerprint(weights: Weights) -> str:
+    """A hash that owes nothing to the library's own digests."""
+    digest = hashlib.sha256()
+    for name, array in sorted(weights.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+@cache
+def _fingerprint_at(step: int, values: int, renew_every: int) -> str:
+    return fingerprint(weights_at(step, values, renew_every))
+
+
+def is_as_published(release: Release) -> bool:
+    """Whether a release of the publishing process has the bytes that its metadata describes."""
+    return fingerprint(release.weights) == _fingerprint_at(**release.metadata)
+
+
+def _publish() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("fleet")
+    parser.add_argument("url")
+    for option in ("--first-step", "--steps", "--values", "--renew-every", "--history"):
+        parser.add_argument(option, type=int, required=True)
+    parser.add_argument("--pause-s", type=float, required=True)
+    args = parser.parse_args()
+
+    def say(event: str, **fields: object) -> None:
+        # One write, or a warning from another thread could land inside the line.
+        os.write(sys.stdout.fileno(), json.dumps({"event": event, **fields}).encode() + b"\n")
+
+    with (
+        stop_signals() as stopping,
+        Publisher(args.fleet, args.url, history=args.history) as publisher,
+    ):
+        for step in range(args.first_step, args.first_step + args.steps):
+            recipe = {"step": step, "values": args.values, "renew_every": args.renew_every}
+            weights = weights_at(**recipe)
+            say("publishing")
+            receipt = publisher.publish(weights, metadata=recipe)
+            say("published", version=receipt.version, digest=receipt.digest, step=step)
+            time.sleep(args.pause_s)
+            if stopping():
+                return
+        while not stopping():
+            time.sleep(0.05)
+
+
+if __name__ == "__main__":
+    _publish()
