@@ -7,13 +7,12 @@ has none. Without --robot it only receives and stores releases.
 import argparse
 import math
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
 from edge_pulse import Subscriber
-from edge_pulse.cli.options import add_broker_arguments, broker_from
+from edge_pulse.cli.options import add_broker_arguments, broker_from, number, whole_number
 from edge_pulse.cli.signals import stop_signals
 from edge_pulse.codec import DEFAULT_MAX_BYTES
 from edge_pulse.errors import EdgePulseError
@@ -44,17 +43,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON event a line")
     parser.add_argument(
         "--stats-every",
-        type=_number(float, 0.05, 86_400),
+        type=number(0.05, 86_400),
         default=30.0,
         metavar="SECONDS",
         help="time between two stats events (default: 30)",
     )
     parser.add_argument(
         "--max-release-bytes",
-        type=_number(int, 1),
+        type=whole_number(1),
         default=DEFAULT_MAX_BYTES,
         metavar="N",
         help="refuse larger releases (default: 4 GiB)",
+    )
+    parser.add_argument(
+        "--max-bytes-per-second",
+        type=whole_number(1),
+        metavar="N",
+        help="cap the average download rate (default: no cap)",
     )
     robot = parser.add_argument_group("driving a robot")
     robot.add_argument("--robot", metavar="SPEC", help="gym:ID, or module:factory for your own")
@@ -65,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="when a new policy takes over: at the next step (default) or the next episode",
     )
     robot.add_argument(
-        "--episodes", type=_number(int, 1), metavar="N", help="stop after N (default: never)"
+        "--episodes", type=whole_number(1), metavar="N", help="stop after N (default: never)"
     )
     robot.add_argument(
         "--speed",
@@ -73,7 +78,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="max|FACTOR",
         help="for simulators: a multiple of real time (default: 1)",
     )
-    robot.add_argument("--seed", type=_number(int, 0), metavar="N", help="seeds the first reset")
+    robot.add_argument("--seed", type=whole_number(0), metavar="N", help="seeds the first reset")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -97,6 +102,7 @@ def run(args: argparse.Namespace) -> int:
             channel,
             check=agent.check,
             max_release_bytes=args.max_release_bytes,
+            max_bytes_per_second=args.max_bytes_per_second,
         )
         agent.run(subscribe, args.stats_every)
     return 0
@@ -119,20 +125,4 @@ def _claim_robot(identity: Path, channel: str) -> FileLock:
 
 
 def _speed(text: str) -> float:
-    return math.inf if text.lower() == "max" else _number(float, 0.001, 1_000_000)(text)
-
-
-def _number(kind: type[float], low: float, high: float = math.inf) -> Callable[[str], float]:
-    noun = "a whole number" if kind is int else "a number"
-    bounds = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
-
-    def parse(text: str) -> float:
-        try:
-            value = kind(text)
-        except ValueError:
-            value = math.nan
-        if not low <= value <= high:
-            raise argparse.ArgumentTypeError(f"{text!r} is not {noun} {bounds}")
-        return value
-
-    return parse
+    return math.inf if text.lower() == "max" else number(0.001, 1_000_000)(text)

@@ -1,13 +1,55 @@
 """Options that several subcommands share."""
 
 import argparse
+import math
+from collections.abc import Callable
 from pathlib import Path
 
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.mqtt.broker import MQTT_VERSIONS, Broker, endpoint_of
 from edge_pulse.names import DEFAULT_CHANNEL
+from edge_pulse.store.catalogue import History
 
 _MAX_PASSWORD_CHARS = 65_535
+
+
+def number(low: float, high: float = math.inf) -> Callable[[str], float]:
+    """An argparse type for a finite number within bounds."""
+    return lambda text: _bounded(text, low, high, is_whole=False)
+
+
+def whole_number(low: int, high: float = math.inf) -> Callable[[str], int]:
+    """An argparse type that takes 500000, 500_000, 500,000 or 5e5."""
+    return lambda text: int(_bounded(text, low, high, is_whole=True))
+
+
+def _bounded(text: str, low: float, high: float, is_whole: bool) -> float:
+    try:
+        value = float(text.replace(",", "") if is_whole else text)
+    except ValueError:
+        value = math.nan
+    if math.isfinite(value) and low <= value <= high and (value.is_integer() or not is_whole):
+        return value
+    noun = "a whole number" if is_whole else "a number"
+    bounds = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+    raise argparse.ArgumentTypeError(f"{text!r} is not {noun} {bounds}")
+
+
+def add_history_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--history",
+        type=whole_number(1),
+        default=History.releases,
+        metavar="N",
+        help="a device more releases behind than this gets a snapshot (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--history-bytes",
+        type=whole_number(1),
+        default=History.max_bytes,
+        metavar="N",
+        help="the most that those releases may take (default: 1 GiB)",
+    )
 
 
 def add_broker_arguments(parser: argparse.ArgumentParser) -> None:

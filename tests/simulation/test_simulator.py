@@ -100,6 +100,7 @@ def test_the_cost_of_a_fleets_own_releases(fleet, no_broker, capsys):
         ("--link lte --fleet nowhere", "edge-pulse init"),
     ],
 )
-def test_bad_options_are_explained(capsys, arguments, complaint):
-    assert main(["simulate", *arguments.split()]) == 1
-    assert complaint in capsys.readouterr().err
+def test_bad_options_are_explained(arguments, complaint):
+    with pytest.raises(subprocess.CalledProcessError) as raised:
+        simulate(*arguments.split())
+    assert complaint in raised.value.stderr.decode().splitlines()[-1]

@@ -14,13 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from edge_pulse import Publisher
-from edge_pulse.cli.options import add_broker_arguments, broker_from
+from edge_pulse.cli.options import (
+    add_broker_arguments,
+    add_history_arguments,
+    broker_from,
+    whole_number,
+)
 from edge_pulse.cli.signals import stop_signals
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
 from edge_pulse.extras import require_extra
 from edge_pulse.names import checked_name
-from edge_pulse.store.catalogue import History
+from edge_pulse.precision import PRECISIONS
 from edge_pulse.trust.fleet import load_fleet
 from edge_pulse_cloud.learner.config import PPOConfig
 from edge_pulse_cloud.learner.mujoco_warnings import log_mujoco_warnings
@@ -49,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--steps",
         required=True,
-        type=_count,
+        type=whole_number(1),
         metavar="N",
         help="environment steps in all, counting those before a resume; rounded up to an update",
     )
@@ -57,20 +62,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--precision",
         type=str.lower,
-        choices=("exact", "bf16", "fp16"),
+        choices=PRECISIONS,
         default="exact",
         help="bf16 and fp16 round the published copy, never the training weights (default: exact)",
     )
-    add(
-        "--history",
-        type=_count,
-        default=History.releases,
-        metavar="N",
-        help="releases kept for catching up (default: %(default)s)",
-    )
+    add_history_arguments(parser)
     add("--json", action="store_true", help="print one JSON event a line")
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: cuda when present)")
-    add("--threads", type=_count, default=1, metavar="N", help="torch's CPU threads (default: 1)")
+    add(
+        "--threads",
+        type=whole_number(1),
+        default=1,
+        metavar="N",
+        help="torch's CPU threads (default: 1)",
+    )
 
     add = parser.add_argument_group("checkpoints").add_argument
     add(
@@ -79,7 +84,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="default: FLEET_DIR/checkpoints/CHANNEL/run-N.pt, with a new N for each new run",
     )
-    add("--checkpoint-every", type=_count, default=30, metavar="SECONDS", help="default: 30")
+    add(
+        "--checkpoint-every",
+        type=whole_number(1),
+        default=30,
+        metavar="SECONDS",
+        help="default: 30",
+    )
     add("--resume", action="store_true", help="continue --checkpoint, or the channel's last run")
 
     add = parser.add_argument_group("PPO (a resumed run keeps what is not given)").add_argument
@@ -131,6 +142,7 @@ def _train(args: argparse.Namespace, stopping: Callable[[], bool]) -> None:
             channel=channel,
             precision=args.precision,
             history=args.history,
+            history_bytes=args.history_bytes,
         ) as publisher,
     ):
         if saved is None and publisher.latest is not None:
@@ -190,14 +202,3 @@ def _announce_replacement(version: int, path: Path, resume: bool) -> None:
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
-
-
-def _count(text: str) -> int:
-    """Takes 500000, 500_000, 500,000 or 5e5."""
-    try:
-        value = float(text.replace(",", ""))
-    except ValueError:
-        value = 0.0
-    if value < 1 or not value.is_integer():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(value)

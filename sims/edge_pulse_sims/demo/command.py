@@ -6,11 +6,10 @@ robot's stored release with the learner's, and writes an HTML report. It needs n
 
 import argparse
 import math
-from collections.abc import Callable
 from pathlib import Path
 
 from edge_pulse import Broker, EdgePulseError
-from edge_pulse.cli.options import broker_from
+from edge_pulse.cli.options import broker_from, whole_number
 from edge_pulse.extras import require_extra
 from edge_pulse_sims.demo.plan import MIN_STEPS, STEPS_PER_UPDATE, Plan
 
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--steps",
-        type=_whole_number(MIN_STEPS, _MAX_STEPS),
+        type=whole_number(MIN_STEPS, _MAX_STEPS),
         default=_DEFAULT_STEPS,
         metavar="N",
         help=f"training steps; every {STEPS_PER_UPDATE} make a release (default: %(default)s)",
@@ -39,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--video", action="store_true", help="put clips of before and after in the report")
     add(
         "--seed",
-        type=_whole_number(0, _MAX_SEED),
+        type=whole_number(0, _MAX_SEED),
         default=0,
         metavar="N",
         help="seeds the learner, the robots and the links (default: %(default)s)",
@@ -53,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--speed",
-        type=_whole_number(1, 1000),
+        type=whole_number(1, 1000),
         default=15,
         metavar="FACTOR",
         help="the robots' multiple of real time (default: %(default)s)",
@@ -85,16 +84,3 @@ def _broker(args: argparse.Namespace) -> Broker | None:
     if args.username or args.password_file:
         raise EdgePulseError("a login is for your own broker; add --broker, or leave it out")
     return None
-
-
-def _whole_number(low: int, high: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        try:
-            value = float(text.replace(",", ""))
-        except ValueError:
-            value = math.nan
-        if not (low <= value <= high and value.is_integer()):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
-        return int(value)
-
-    return parse

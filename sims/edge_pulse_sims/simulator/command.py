@@ -15,6 +15,7 @@ from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 
+from edge_pulse.cli.options import number, whole_number
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name
 from edge_pulse.precision import PRECISIONS, Precision
@@ -34,28 +35,69 @@ _SEEDS_PER_BATCH = 1000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--seed", type=int, help="replay this seed alone, and print its events")
+    parser.add_argument(
+        "--seed", type=whole_number(0), help="replay this seed alone, and print its events"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object a line")
     add = parser.add_argument_group("faults").add_argument
-    add("--seeds", type=int, default=200, metavar="N", help="run seeds 0 to N-1 (default: 200)")
-    add("--jobs", type=int, default=os.cpu_count() or 1, metavar="N", help="processes to use")
+    add(
+        "--seeds",
+        type=whole_number(1, _MOST_SEEDS),
+        default=200,
+        metavar="N",
+        help="run seeds 0 to N-1 (default: 200)",
+    )
+    add(
+        "--jobs",
+        type=whole_number(1, 1024),
+        default=os.cpu_count() or 1,
+        metavar="N",
+        help="processes to use",
+    )
     add = parser.add_argument_group("cost on a link").add_argument
     add("--link", type=str.lower, choices=[*PROFILES, "all"])
-    add("--every", type=float, default=10, metavar="SECONDS", help="between releases (default: 10)")
-    add("--loss", type=float, default=0, metavar="SHARE", help="of messages lost (default: 0)")
+    add(
+        "--every",
+        type=number(0.001, 86_400),
+        default=10,
+        metavar="SECONDS",
+        help="between releases (default: 10)",
+    )
+    add(
+        "--loss",
+        type=number(0, 0.9),
+        default=0,
+        metavar="SHARE",
+        help="of messages lost (default: 0)",
+    )
     add("--fleet", type=Path, metavar="FLEET_DIR", help="replay the releases that this fleet keeps")
     add("--channel", default=DEFAULT_CHANNEL)
     add = parser.add_argument_group("a synthetic model, without --fleet").add_argument
-    add("--parameters", type=int, default=72_000, metavar="N", help="default: 72000")
-    add("--changed", type=float, default=1, metavar="SHARE", help="of weights moved (default: 1)")
-    add("--step", type=float, default=0.02, help="in the weights' deviations (default: 0.02)")
+    add(
+        "--parameters",
+        type=whole_number(1, _MOST_PARAMETERS),
+        default=72_000,
+        metavar="N",
+        help="default: 72000",
+    )
+    add(
+        "--changed",
+        type=number(0, 1),
+        default=1,
+        metavar="SHARE",
+        help="of weights moved (default: 1)",
+    )
+    add(
+        "--step",
+        type=number(0, 10),
+        default=0.02,
+        help="in the weights' deviations (default: 0.02)",
+    )
     add("--precision", type=str.lower, choices=PRECISIONS, default="exact")
-    add("--releases", type=int, default=60, metavar="N", help="default: 60")
+    add("--releases", type=whole_number(1, 100_000), default=60, metavar="N", help="default: 60")
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.seed is not None and args.seed < 0:
-        raise EdgePulseError(f"--seed is {args.seed}; it must be 0 or more")
     if args.link:
         return _print_costs(args)
     if args.fleet:
@@ -74,8 +116,6 @@ def _replay(seed: int, as_json: bool) -> int:
 
 
 def _run_seeds(args: argparse.Namespace) -> int:
-    _require_within("--seeds", args.seeds, 1, _MOST_SEEDS)
-    _require_within("--jobs", args.jobs, 1, 1024)
     counts: Counter[str] = Counter()
     failed: dict[int, str] = {}
     with ProcessPoolExecutor(args.jobs) as pool:
@@ -98,8 +138,6 @@ def _run_seeds(args: argparse.Namespace) -> int:
 
 
 def _print_costs(args: argparse.Namespace) -> int:
-    _require_within("--every", args.every, 0.001, 86_400)
-    _require_within("--loss", args.loss, 0, 0.9)
     for index, name in enumerate(PROFILES if args.link == "all" else [args.link]):
         releases = _kept_releases(args) if args.fleet else _synthetic_releases(args)
         cost = cost_on(PROFILES[name], releases, args.every, args.loss, args.seed or 0)
@@ -126,10 +164,6 @@ def _row(cost: Cost, every_s: float) -> str:
 
 
 def _synthetic_releases(args: argparse.Namespace) -> Iterator[Weights]:
-    _require_within("--parameters", args.parameters, 1, _MOST_PARAMETERS)
-    _require_within("--changed", args.changed, 0, 1)
-    _require_within("--step", args.step, 0, 10)
-    _require_within("--releases", args.releases, 1, 100_000)
     training = Training(args.seed or 0, args.parameters, args.changed, args.step)
     precision = Precision(args.precision)
     return (precision.prepare(training.update()) for _ in range(args.releases + 1))
@@ -140,8 +174,3 @@ def _kept_releases(args: argparse.Namespace) -> Iterator[Weights]:
     channel = checked_name("channel", args.channel)
     with closing(Database.open(args.fleet.expanduser())) as database:
         yield from Catalogue(database, channel, History(), ContentCache(), time.time).contents()
-
-
-def _require_within(option: str, value: float, least: float, most: float) -> None:
-    if not least <= value <= most:
-        raise EdgePulseError(f"{option} is {value}; it must be from {least} to {most}")
