@@ -43,3 +43,8 @@ def _changes():
         {"flat": flat, "gone": np.complex64(1j), "mask": mask},
         {"a": flat + 1, "b": flat + 1, "e": np.empty((0, 3)), "mask": ~mask, "é": flat[:, None]},
     )
+    levels = np.rint(20 * rng.standard_normal((16, 16)))
+    for dtype in (np.float32, np.float64):
+        old, new = (x.astype(dtype) * dtype(0.0123) for x in (levels, levels + (levels > 9)))
+        yield EMPTY, {"w": old}
+        yield {"w": old}, {"w": new}
