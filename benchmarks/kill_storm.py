@@ -34,7 +34,6 @@ from edge_pulse_sims.brokers import LocalBroker
 WORKLOAD = {"values": 50_000, "renew_every": 8, "history": 16, "pause_s": 0.02}
 STEPS_PER_LIFE = 100_000
 MOST_DELAY_S = 0.4
-CHANNEL_FOLDER = Path("channels", "default")
 # "text" is whatever is not an event: the publisher's warnings, and tracebacks.
 ALARMS = {
     *("store_damaged", "store_error", "apply_failed", "conflict", "rejected", "dropped"),
@@ -108,7 +107,7 @@ class Storm:
         )
 
     def _kill_agent(self) -> None:
-        folder = self._site.device / CHANNEL_FOLDER
+        folder = self._site.store
         # A write is over so soon that chance alone would seldom hit one.
         if self._rng.random() < 1 / 3:
             give_up_at = time.monotonic() + 5
@@ -165,7 +164,7 @@ def device_releases(site: Site, copy: Path) -> list[Release]:
         shutil.rmtree(copy, ignore_errors=True)
         copy.mkdir()
         with suppress(FileNotFoundError):  # a live agent removed a file; start again
-            for path in list((site.device / CHANNEL_FOLDER).iterdir()):
+            for path in list(site.store.iterdir()):
                 shutil.copyfile(path, copy / path.name)
             return True
         return False

@@ -13,6 +13,10 @@ class TooLargeError(PatchError):
     """A patch decodes to more than its reader allows."""
 
 
+class NoMemoryError(PatchError):
+    """A patch may be sound, but there is no memory for its result just now."""
+
+
 class MessageError(EdgePulseError):
     """A message is damaged, oversized, or not signed by whom it should be."""
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from random import Random
 
 from edge_pulse.codec import EMPTY
-from edge_pulse.errors import MessageError, PatchError, StoreError, TooLargeError
+from edge_pulse.errors import MessageError, NoMemoryError, PatchError, StoreError, TooLargeError
 from edge_pulse.protocol.actions import Action, Notice
 from edge_pulse.protocol.download import Download
 from edge_pulse.protocol.messages import NO_BASE, Head, split_patches
@@ -80,6 +80,9 @@ class Follower:
             patches = split_patches(download.assemble())
             base = self.store.intact_content() if is_patch else EMPTY
             content = apply_all(base, patches, head, self._max_bytes)
+        except NoMemoryError as error:
+            self._postpone(now, error)
+            return True
         except TooLargeError:
             self.receiver.too_large(download.target.head)
         except (MessageError, PatchError) as error:
@@ -103,11 +106,8 @@ class Follower:
         try:
             self.store.save(new, patches, from_held=is_patch, keep=self._current_head)
         except StoreError as error:
-            self.receiver.postpone(now)
+            self._postpone(now, error)
             self._spool.clear()  # its room may be just what is lacking
-            if str(error) != self._store_error:
-                self._store_error = str(error)
-                self._notices.append(Notice("store_error", str(error), logging.ERROR))
             return
         self._store_error = ""
         self.receiver.stored(now, download)
@@ -118,6 +118,12 @@ class Follower:
         message = f"received version {head.version} as a {kind} of {size:,} bytes"
         self._notices.append(Notice("received", message, logging.INFO, fields))
         self._offer(new)
+
+    def _postpone(self, now: float, error: Exception) -> None:
+        self.receiver.postpone(now)
+        if str(error) != self._store_error:
+            self._store_error = str(error)
+            self._notices.append(Notice("store_error", str(error), logging.ERROR))
 
     def _offer(self, stored: Stored, quiet: bool = False) -> bool:
         """Make a stored release the current one, unless the user's check refuses it."""

@@ -59,7 +59,8 @@ class Subscriber:
         self._channel, endpoint = checked_name("channel", channel), endpoint_of(broker)
         device = load_device(identity)
         self.name = device.name
-        folder = path_of(identity) / "channels" / escaped(self._channel)
+        # By fleet, so that a device enrolled anew is not held to its old fleet's versions.
+        folder = path_of(identity) / "releases" / device.fleet.id / escaped(self._channel)
         with ExitStack() as resources:
             try:
                 make_folder(folder)

@@ -8,12 +8,13 @@ import numpy as np
 
 from edge_pulse.codec.changes import read_changes, write_changes
 from edge_pulse.codec.dtypes import Array
-from edge_pulse.codec.wire import Reader, damaged
+from edge_pulse.codec.wire import Reader, damaged, varint
 
 MANTISSA_BITS = (23, 52)
 
 _STEP_SENT = 1  # otherwise the step is the smallest old magnitude above zero
 _CORRECTED = 2  # a second list of changes follows, for values such as -0
+_STRIDED = 4  # every move is a multiple of a stride, which is sent once
 _MOST_INDEX = 1 << 22
 _MOST_FOUND_INDEX = 1 << 16
 # No subnormal or infinity can arise, so a flush-to-zero setting changes nothing.
@@ -32,11 +33,15 @@ def write_grid(old: Array | None, new: Array, columns: int, mantissa_bits: int) 
             return None
         old = np.zeros_like(new) if old is None else old
         indices = _indices(old, step)
-        moves = (_indices(new, step) - indices).astype(np.int32).view(np.uint32)
-    body = write_changes(np.zeros_like(moves), moves, moves != 0, columns, 0)
-    flags = 0
+        moves = (_indices(new, step) - indices).astype(np.int32)
+    moved = moves != 0
+    stride = max(int(np.gcd.reduce(moves[moved])), 1)
+    strides, moves = (moves // stride).view(np.uint32), moves.view(np.uint32)
+    flags, body = 0, write_changes(np.zeros_like(moves), strides, moved, columns, 0)
+    if stride > 1:
+        flags, body = _STRIDED, varint(stride) + body
     if step != _smallest_magnitude(old):
-        flags, body = _STEP_SENT, step.tobytes() + body
+        flags, body = flags | _STEP_SENT, step.tobytes() + body
     reached = _moved(indices, moves, step).view(new.dtype)
     missed = reached != new
     if missed.any():
@@ -46,13 +51,15 @@ def write_grid(old: Array | None, new: Array, columns: int, mantissa_bits: int) 
 
 def read_grid(reader: Reader, block: Array, columns: int) -> None:
     """Turn the old words in `block` into the new ones."""
-    flags = reader.varint(_STEP_SENT | _CORRECTED)
+    flags = reader.varint(_STEP_SENT | _CORRECTED | _STRIDED)
     if flags & _STEP_SENT:
         step = np.frombuffer(reader.take(block.itemsize), _reals(block).dtype)[0]
     else:
         step = _smallest_magnitude(block)
+    stride = reader.varint(2 * _MOST_INDEX) if flags & _STRIDED else 1
     moves = np.zeros(block.size, np.uint32)
     read_changes(reader, moves, columns, 0)
+    moves *= np.uint32(stride)
     with np.errstate(all="ignore"):
         if not _LEAST_STEP <= step <= _MOST_STEP:
             raise damaged("a grid step is out of range")

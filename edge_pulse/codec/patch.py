@@ -10,7 +10,7 @@ from edge_pulse.codec.directory import Entry, read_directory, write_directory
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.codec.tensors import MAX_TENSORS, TensorSet
 from edge_pulse.codec.wire import Bytes, Reader, damaged, varint
-from edge_pulse.errors import PatchError, TooLargeError
+from edge_pulse.errors import NoMemoryError, PatchError, TooLargeError
 
 DEFAULT_MAX_BYTES = 4 << 30
 
@@ -91,7 +91,7 @@ def _decode(old: TensorSet, patch: Bytes, max_bytes: int) -> tuple[TensorSet, di
     try:
         new, allocated = _read_records(reader, old, entries)
     except MemoryError:
-        raise PatchError(
+        raise NoMemoryError(
             f"the patch is too large: there is no memory for its {claimed_bytes} bytes"
         ) from None
     if new.digest[:_RESULT_CHECK_BYTES] != result_check:

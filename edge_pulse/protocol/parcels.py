@@ -11,7 +11,9 @@ from edge_pulse.protocol.messages import Transfer
 MAX_PARCELS = 1024
 MAX_PARCEL_BYTES = 256 * 2**20
 MAX_QUEUED_CHUNKS = 8192
-_LEAST_PARCELS = 3  # kept whatever their size, or a large model would be encoded for each request
+# Kept whatever their size, or a large model would be encoded again for each request.
+_PARCELS_IN_USE = 16
+_IN_USE_S = 60.0
 _FIRST_HOLD_S = 0.25
 _MOST_HOLD_S = 4.0
 _FORGET_SENT_S = 10.0
@@ -27,32 +29,36 @@ class ParcelCache:
     """The most recently used parcels, by id and by the request that each answers."""
 
     def __init__(self) -> None:
-        self._by_id: OrderedDict[bytes, Parcel] = OrderedDict()
+        self._by_id: OrderedDict[bytes, tuple[Parcel, float]] = OrderedDict()  # and when last used
         self._ids: OrderedDict[tuple[bytes, int], bytes] = OrderedDict()
         self._bytes = 0
 
     def __len__(self) -> int:
         return len(self._by_id)
 
-    def get(self, transfer_id: bytes) -> Parcel | None:
-        if transfer_id in self._by_id:
-            self._by_id.move_to_end(transfer_id)
-        return self._by_id.get(transfer_id)
+    def get(self, now: float, transfer_id: bytes) -> Parcel | None:
+        if transfer_id not in self._by_id:
+            return None
+        parcel, _ = self._by_id.pop(transfer_id)
+        self._by_id[transfer_id] = parcel, now
+        return parcel
 
-    def find(self, base: bytes, version: int) -> Parcel | None:
-        return self.get(self._ids.get((base, version), b""))
+    def find(self, now: float, base: bytes, version: int) -> Parcel | None:
+        return self.get(now, self._ids.get((base, version), b""))
 
-    def put(self, base: bytes, version: int, parcel: Parcel) -> None:
+    def put(self, now: float, base: bytes, version: int, parcel: Parcel) -> None:
         self._ids[base, version] = parcel.transfer.id
         if len(self._ids) > MAX_PARCELS:
             self._ids.popitem(last=False)
-        if self.get(parcel.transfer.id) is None:
-            self._by_id[parcel.transfer.id] = parcel
+        if self.get(now, parcel.transfer.id) is None:
+            self._by_id[parcel.transfer.id] = parcel, now
             self._bytes += len(parcel.data)
-        while len(self) > MAX_PARCELS or (
-            len(self) > _LEAST_PARCELS and self._bytes > MAX_PARCEL_BYTES
-        ):
-            self._bytes -= len(self._by_id.popitem(last=False)[1].data)
+        while len(self) > MAX_PARCELS or self._bytes > MAX_PARCEL_BYTES:
+            oldest, used_at = next(iter(self._by_id.values()))
+            if len(self) <= _PARCELS_IN_USE and now - used_at < _IN_USE_S:
+                break
+            del self._by_id[oldest.transfer.id]
+            self._bytes -= len(oldest.data)
 
 
 ChunkKey = tuple[bytes, int]

@@ -157,6 +157,7 @@ class Receiver:
         self._held, self._accepted = download.target, download.target.head
         self._base_is_suspect = False
         self._storing.reset()
+        self._stream.stored(now)
         self._asking.reset()
         self._ask_at = now + _GAP_GRACE_S
         self._forget_obsolete()
@@ -181,7 +182,7 @@ class Receiver:
         self._actions.append(rejection(head.version, reason))
 
     def postpone(self, now: float) -> None:
-        """The disk refused. The download is kept, so that trying again costs no traffic."""
+        """There was no room. The download is kept, so that trying again costs no traffic."""
         self._store_at = now + self._storing.next_delay_s()
 
     def poll(self, now: float) -> list[Action]:
@@ -189,7 +190,7 @@ class Receiver:
             self._fetch(now)
             if now >= self._next_status_at:
                 self._send_status(now)
-            if now >= self._stream.retry_at and not self._is_behind:
+            if now >= self._stream.retry_at(self._is_behind):
                 self._stream.rejoin(now)
                 message = "caught up; taking every step patch again"
                 self._actions += [
@@ -206,7 +207,7 @@ class Receiver:
         store_at = self._store_at if best and not best.missing_bytes else inf
         if not self.online:
             return store_at
-        rejoin_at = inf if self._is_behind else self._stream.retry_at
+        rejoin_at = self._stream.retry_at(self._is_behind)
         return min(store_at, rejoin_at, self._window.deadline, self._next_status_at)
 
     @property

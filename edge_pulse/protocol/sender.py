@@ -92,7 +92,7 @@ class Sender:
         self._topics = Topics(identity.fleet.id, channel)
         self._epoch, self._channel = identity.fleet.trust.epoch, channel
         self._releases, self._chunk_bytes = releases, chunk_bytes
-        self._pushed = pushed
+        self._pushed = self._pushed_before = pushed
         self._announced: Entry | None = None
         self._announced_at = self._asked_at = self._overtake_at = self._store_retry_at = -inf
         self._parcels, self._requested = ParcelCache(), ChunkQueue()
@@ -160,7 +160,7 @@ class Sender:
             if now >= self._store_retry_at:
                 try:
                     self._overtake(now)
-                    self._push_newest()
+                    self._push_newest(now)
                 except EdgePulseError as error:
                     self._on_store_error(now, error)
             while room > 0 and (message := self._next_message(now)):
@@ -191,7 +191,7 @@ class Sender:
             self._offer_newest(now, name, status.base)
 
     def _on_fetch(self, now: float, name: str, fetch: Fetch) -> None:
-        parcel = self._parcels.get(fetch.id) or self._parcel(fetch.base, fetch.version)
+        parcel = self._parcels.get(now, fetch.id) or self._parcel(now, fetch.base, fetch.version)
         if parcel is None or parcel.transfer.id != fetch.id:
             self._offer_newest(now, name, fetch.base, withdrawn=fetch.id)
             return
@@ -202,14 +202,14 @@ class Sender:
 
     def _offer_newest(self, now: float, name: str, base: bytes, withdrawn: bytes = b"") -> None:
         newest, self._asked_at = self._releases.newest(), now
-        if parcel := newest and self._parcel(base, newest.version):
+        if parcel := newest and self._parcel(now, base, newest.version):
             fits = len(parcel.data) <= min(_INLINE_BYTES, self._chunk_bytes) and not withdrawn
             self._replies[name] = (
                 _chunk(now, parcel, 0) if fits else Offer(parcel.transfer, withdrawn)
             )
 
-    def _parcel(self, base: bytes, version: int) -> Parcel | None:
-        if parcel := self._parcels.find(base, version):
+    def _parcel(self, now: float, base: bytes, version: int) -> Parcel | None:
+        if parcel := self._parcels.find(now, base, version):
             return parcel
         route = self._releases.route(base, version)
         if route is None:
@@ -219,34 +219,39 @@ class Sender:
         # The id follows from the bytes, so a transfer resumes across restarts and never mixes.
         transfer_id = blake3(head + self._chunk_bytes.to_bytes(4)).update(data).digest(12)
         parcel = Parcel(Transfer(transfer_id, head, route.base, len(data), self._chunk_bytes), data)
-        self._parcels.put(base, version, parcel)
+        self._parcels.put(now, base, version, parcel)
         return parcel
 
-    def _push_newest(self) -> None:
+    def _push_newest(self, now: float) -> None:
         """Push one transfer at a time; releases that come meanwhile are merged into the next."""
         if self._pushes or (newest := self._releases.newest()) in (None, self._pushed):
             return
         base = self._pushed.digest if self._pushed else NO_BASE
-        self._pushed = newest
+        self._pushed_before, self._pushed = self._pushed, newest
         if newest and newest.patch_bytes <= MAX_STREAMED_BYTES:
-            parcel = self._parcel(base, newest.version)
+            parcel = self._parcel(now, base, newest.version)
             if parcel and len(parcel.data) <= MAX_STREAMED_BYTES:
                 self._pushes.extend((parcel, i) for i in range(parcel.transfer.chunk_count))
         self._must_be_fetched = not self._pushes
 
     @property
+    def _announceable(self) -> Entry | None:
+        """A head that came before its patch would look like a gap."""
+        return self._pushed_before if self._pushes else self._pushed
+
+    @property
     def _head_at(self) -> float:
-        if self._pushed is None or self._pushes:  # a head before its patch would look like a gap
+        if self._announceable is None:
             return inf
-        if self._announced == self._pushed:
+        if self._announced == self._announceable:
             return self._announced_at + HEAD_EVERY_S
         is_urgent = self._is_closing or self._must_be_fetched
         return self._announced_at + (0 if is_urgent else HEAD_SPACING_S)
 
     def _next_message(self, now: float) -> Publish | None:
-        if self._pushed and now >= self._head_at:
-            self._announced, self._announced_at = self._pushed, now
-            head = Head(self._epoch, self._pushed.version, self._pushed.digest)
+        if (entry := self._announceable) and now >= self._head_at:
+            self._announced, self._announced_at = entry, now
+            head = Head(self._epoch, entry.version, entry.digest)
             return Publish(self._topics.head, self._wire.seal(head), retain=True)
         # Pushes and answers take turns, so that neither starves the other.
         self._requests_first = not self._requests_first
@@ -264,7 +269,7 @@ class Sender:
             name, reply = self._replies.popitem(last=False)
             return Publish(self._topics.to_device(name), self._wire.seal(reply))
         while key := self._requested.pop(now):
-            if parcel := self._parcels.get(key[0]):
+            if parcel := self._parcels.get(now, key[0]):
                 return Publish(
                     self._topics.chunk(*key), self._wire.seal(_chunk(now, parcel, key[1]))
                 )

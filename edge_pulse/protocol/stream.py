@@ -13,13 +13,15 @@ from edge_pulse.protocol.pacing import Backoff
 MAX_BACKLOG_S = 4.0
 _DRIFT = 0.001  # how fast two clocks may part without looking like a backlog
 _STABLE_S = 60.0
+_IDLE_S = 0.5  # a newer head may be queued right behind a transfer's last chunk
 
 
 class StreamChoice:
     def __init__(self, rng: Random, allowed: bool) -> None:
         self.on = self._allowed = allowed
         self._retry = Backoff(rng, first_s=15.0, most_s=240.0)
-        self._changed_at = self._retry_at = -inf
+        self._changed_at = self._retry_at = self._stored_at = -inf
+        self._keeps_up = False
         self.restart()
 
     def restart(self) -> None:
@@ -41,9 +43,16 @@ class StreamChoice:
         self.on, self._changed_at = False, now
         self._retry_at = now + self._retry.next_delay_s()
 
-    @property
-    def retry_at(self) -> float:
-        return inf if self.on or not self._allowed else self._retry_at
+    def stored(self, now: float) -> None:
+        self._keeps_up, self._stored_at = now - self._stored_at < MAX_BACKLOG_S, now
+
+    def retry_at(self, is_behind: bool) -> float:
+        """When to try the step patches again: once fetches are quick, or the link falls idle."""
+        if self.on or not self._allowed:
+            return inf
+        if is_behind:
+            return self._retry_at if self._keeps_up and self._retry_at <= self._stored_at else inf
+        return max(self._retry_at, self._stored_at + _IDLE_S)
 
     def rejoin(self, now: float) -> None:
         self.on, self._changed_at = True, now

@@ -5,6 +5,7 @@ leaves all of it or none. A small patch is stored as it came. A new snapshot is 
 the chain's patches outweigh its snapshot, which bounds flash wear, disk use and the time to boot.
 """
 
+import errno
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -14,7 +15,7 @@ import msgspec
 
 from edge_pulse import codec
 from edge_pulse.codec import EMPTY, TensorSet
-from edge_pulse.errors import MessageError, PatchError, StoreError
+from edge_pulse.errors import MessageError, NoMemoryError, PatchError, StoreError
 from edge_pulse.protocol.messages import MAX_PATCHES, Head, SignedHead
 from edge_pulse.store.disk import Disk
 from edge_pulse.store.records import HEADER_BYTES, header_for, whole_records
@@ -141,6 +142,8 @@ class DeviceStore:
         except OSError as error:
             with suppress(OSError):
                 self._disk.remove(_UNFINISHED)
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    self._prune(keep)  # the fallback is worth less than getting updates
             raise StoreError(
                 f"cannot store version {new.signed.head.version} in {self._disk}: "
                 f"{error.strerror}; it will be tried again, so free some room or mend the disk"
@@ -168,7 +171,7 @@ class DeviceStore:
             self._disk.remove(_UNFINISHED)
 
     def _prune(self, keep: Head | None) -> None:
-        """Before a new chain starts, remove all but the last and those of releases in use."""
+        """Remove every chain but the last and those of releases in use."""
         in_use = {keep, self.held.signed.head if self.held else None}
         for chain in self._chains()[:-1]:
             if not any(file.head in in_use for file in chain):
@@ -197,6 +200,8 @@ class DeviceStore:
                 if signed.head != file.head:
                     raise MessageError("it holds another release than its name says")
                 content = apply_all(content, record.patches, signed.head, self._max_bytes)
+            except NoMemoryError:
+                raise  # which says nothing against the file
             except (MessageError, PatchError, OSError) as error:
                 self.damage[file.name] = str(error)
                 return

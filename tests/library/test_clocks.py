@@ -1,9 +1,9 @@
 import time
 
 import pytest
-from support.models import model, same_bits
 
 from edge_pulse import Publisher, Subscriber
+from support.models import model, same_bits
 
 
 def test_updates_work_when_the_clock_jumps_between_1970_and_2099(fleet, enroll, broker):

@@ -46,8 +46,9 @@ def opened(kind, payload, channel="default"):
 
 def test_format_1_folders_open_whole_and_carry_on(tmp_path, broker):
     folders = shutil.copytree(GOLDEN / "folders-v1", tmp_path / "copy")
-    assert Spool(FolderDisk(folders / "device/channels/default")).load() == [BYTES["chunk"]]
-    (folders / "device/channels/default/download").unlink()
+    store = folders / "device/releases" / DEVICE.fleet.id / "default"
+    assert Spool(FolderDisk(store)).load() == [BYTES["chunk"]]
+    (store / "download").unlink()
     expected = np.arange(256, dtype="f4") ** 3 / 7
     expected[:3] = -3
     with (

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from edge_pulse import EdgePulseError, Publisher, Subscriber
+from edge_pulse.trust.fleet import enroll_device, init_fleet
 from support.models import model, same_bits, trained
 from support.waiting import wait_until
 
@@ -90,3 +91,19 @@ def test_writing_to_a_release_spoils_no_later_one(fleet, enroll, broker, no_brok
 def test_a_wrong_argument_is_named(fleet, no_broker, wrong):
     with pytest.raises(EdgePulseError, match=repr(*wrong.values())):
         Publisher(**{"fleet": fleet, "broker": no_broker} | wrong)
+
+
+def test_a_device_enrolled_in_a_new_fleet_starts_from_its_versions(fleet, enroll, broker, tmp_path):
+    robot = enroll("r")
+    init_fleet(tmp_path / "new")
+    for folder, releases in ((fleet, 3), (tmp_path / "new", 1)):
+        with (
+            Publisher(folder, broker.url) as publisher,
+            Subscriber(robot, broker.url) as subscriber,
+        ):
+            for seed in range(releases):
+                receipt = publisher.publish(model(seed=seed))
+            assert subscriber.wait(releases - 1, 30).digest == receipt.digest
+        if folder == fleet:
+            (robot / "device.key").unlink()
+            enroll_device(tmp_path / "new", "r", robot)

@@ -27,7 +27,7 @@ def test_an_agent_killed_in_mid_snapshot_fetches_only_the_rest(mosquitto):
         FaultyLink("127.0.0.1", mosquitto.port, slow) as link,
     ):
         receipt = publisher.publish(weights)
-        download = site.device / "channels" / "default" / "download"
+        download = site.store / "download"
         with rig.Process(rig.agent_command(site, link.url), site.folder) as agent:
             wait_until(lambda: download.exists() and download.stat().st_size > 400_000, 60)
             agent.kill()

@@ -232,3 +232,22 @@ def test_30_percent_loss_costs_at_most_70_percent_more_bytes(parameters, changed
     ratios = [bytes_sent(seed, 0.3) / bytes_sent(0, 0) for seed in range(3)]
     print("bytes sent over loss-free:", [round(ratio, 2) for ratio in ratios])
     assert 1 < sum(ratios) / len(ratios) <= 1.7
+
+
+def test_a_running_publisher_puts_the_head_back_on_an_emptied_broker(world):
+    started(world, Training(0, 2000, 1), LTE)
+    retained = dict(world.broker.retained)
+    world.broker.crash()
+    world.broker.is_up = True
+    world.clock.run(3)
+    assert world.broker.retained == retained != {}
+
+
+def test_heads_get_through_a_saturated_uplink(world):
+    training = Training(0, 15_000, 1)
+    _, device = started(world, training, WIFI)
+    heads = []
+    device.link.drop = lambda topic, payload: topic.endswith("/head") and heads.append(payload)
+    world.publisher.link.profile = replace(WIFI, up_bits_per_s=200e3)
+    train(world, training, 150, every_s=1)
+    assert len(set(heads)) >= 5

@@ -5,6 +5,7 @@ from math import inf
 
 import pytest
 
+from edge_pulse.codec import patch
 from edge_pulse_sims.link_profiles import PROFILES
 from edge_pulse_sims.simulator.workload import Training
 from edge_pulse_sims.simulator.world import World
@@ -193,3 +194,24 @@ def test_two_copies_of_a_fleet_folder_are_reported_and_do_not_spin(world):
     assert all(len(device.activations) < 40 for device in devices)
     copy.kill()
     world.converge()
+
+
+def test_room_for_three_snapshots_is_enough(world):
+    device, training = world.add_device(WIFI), Training(0, 5000, 0.05)
+    device.disk.capacity_bytes = 3.5 * deliver(world, training, 1).patch_bytes
+    deliver(world, training, 80)
+    assert world.notices("store_error")
+
+
+def test_a_passing_lack_of_memory_only_delays_a_release(world, monkeypatch):
+    def no_memory(*_):
+        raise MemoryError
+
+    device = world.add_device(WIFI)
+    world.publisher.publish(Training(0, 2000, 1).update())
+    monkeypatch.setattr(patch, "_read_records", no_memory)
+    world.clock.run(20)
+    assert device.current is None
+    assert "no memory" in world.notices("store_error")[0].message
+    monkeypatch.undo()
+    assert world.converge() < 31

@@ -94,6 +94,7 @@ def test_the_cost_of_a_fleets_own_releases(fleet, no_broker, capsys):
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
+        ("--loss 0.3", "add --link"),
         ("--seeds 0", "--seeds"),
         ("--link LTE --loss 30", "--loss"),
         ("--link lte --parameters -5", "--parameters"),

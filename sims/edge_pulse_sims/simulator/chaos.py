@@ -98,7 +98,9 @@ class _Chaos:
         profile = self._rng.choice(list(PROFILES.values()))
         narrowed = replace(profile, down_bits_per_s=profile.down_bits_per_s / _NARROWING)
         cap = 2000 if self._rng.random() < 0.1 else None
-        self.world.add_device(narrowed, max_bytes_per_s=cap)
+        device = self.world.add_device(narrowed, max_bytes_per_s=cap)
+        if self._rng.random() < 0.15:
+            device.refuses = lambda version: version % 7 != 1
 
     def _publish(self) -> None:
         is_rollback = self._published and self._rng.random() < 0.1
@@ -132,9 +134,9 @@ class _Chaos:
         self._lasting(lambda: setattr(link, "faults", Faults()))
 
     def _narrow_link(self) -> None:
-        link = self._device().link
+        link = self._rng.choice(self.world.broker.links)
         usual = link.profile
-        if usual.name in PROFILES:
+        if usual.name != "choked":
             link.profile = replace(usual, name="choked", down_bits_per_s=1500, up_bits_per_s=1500)
             self._lasting(lambda: setattr(link, "profile", usual))
 

@@ -30,6 +30,7 @@ from edge_pulse_sims.simulator.referee import Weights
 from edge_pulse_sims.simulator.workload import Training
 
 _MOST_PARAMETERS = 10**8
+_COST_OPTIONS = ("every", "loss", "fleet", "parameters", "changed", "step", "precision", "releases")
 _MOST_SEEDS = 10**7
 _SEEDS_PER_BATCH = 1000
 
@@ -100,8 +101,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.link:
         return _print_costs(args)
-    if args.fleet:
-        raise EdgePulseError("--fleet asks for a cost; add --link NAME or --link all")
+    defaults = argparse.ArgumentParser()
+    add_arguments(defaults)
+    if given := [
+        name for name in _COST_OPTIONS if getattr(args, name) != defaults.get_default(name)
+    ]:
+        raise EdgePulseError(f"--{given[0]} asks for a cost; add --link NAME or --link all")
     return _run_seeds(args) if args.seed is None else _replay(args.seed, args.json)
 
 

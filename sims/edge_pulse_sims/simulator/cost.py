@@ -65,7 +65,7 @@ def _measure(
 
     cut_later()
     first_boot_s = world.converge(_MOST_WAIT_S)
-    link.bytes_down = link.bytes_up = raw_bytes = 0
+    link.bytes_down = link.bytes_up = link.bytes_lost = raw_bytes = 0
     published_at = []
     for weights in releases:
         world.clock.run(every_s)
@@ -87,7 +87,7 @@ def _measure(
         count,
         len(versions) - 1,
         raw_bytes / count,
-        link.bytes_down / count,
+        (link.bytes_down + link.bytes_lost) / count,
         link.bytes_up / count,
         statistics.median(lags_s),
         max(lags_s),

@@ -76,7 +76,7 @@ class Link:
         self.faults = Faults()
         self.drop: Callable[[str, bytes], bool] = lambda _topic, _payload: False
         self.session: Session | None = None
-        self.bytes_down = self.bytes_up = self.most_queued = 0
+        self.bytes_down = self.bytes_up = self.bytes_lost = self.most_queued = 0
         self.connected_at: list[float] = []
         self._party: Party | None = None
         self._backoff = ReconnectBackoff(rng)
@@ -136,9 +136,12 @@ class Link:
     def forward(self, topic: str, payload: bytes) -> None:
         """Queue a message from the broker."""
         session = self.session
-        if session is None or self.drop(topic, payload) or self._loses():
-            return
         size = _PACKET_BYTES + len(topic) + len(payload)
+        if session is None or self.drop(topic, payload):
+            return
+        if self._loses():
+            self.bytes_lost += size
+            return
 
         def arrive() -> None:
             session.queued -= 1

@@ -185,6 +185,7 @@ class SimulatedPublisher(_Party):
         )
 
     def _work(self) -> float:
+        self._referee.queues(self.name, self._sender.queue_lengths)
         actions = self._sender.poll(self._now, self.link.room)
         if any(isinstance(action, Notice) for action in actions):
             self.newest = self._catalogue.newest()  # it may have been reissued
@@ -207,6 +208,7 @@ class SimulatedDevice(_Party):
         super().__init__(name, surroundings, link)
         self.identity, self._max_bytes_per_s = identity, max_bytes_per_s
         self.disk = SimulatedDisk(self._rng)
+        self.refuses: Callable[[int], bool] = lambda _version: False
         self.current: Release | None = None
         self.activations: list[tuple[float, int]] = []
 
@@ -228,7 +230,7 @@ class SimulatedDevice(_Party):
             DEFAULT_CHANNEL,
             self.disk,
             self._rng,
-            check=None,
+            check=self._check,
             max_bytes=DEFAULT_MAX_BYTES,
             max_bytes_per_s=self._max_bytes_per_s,
         )
@@ -245,6 +247,10 @@ class SimulatedDevice(_Party):
         self._perform(self.follower.poll(self._now))
         self._referee.queues(self.name, self.follower.receiver.queue_lengths)
         return self.follower.receiver.deadline
+
+    def _check(self, release: Release) -> None:
+        if self.refuses(release.version):
+            raise ValueError("refused on purpose")
 
     def _judge(self) -> None:
         signed = self.follower.store.accepted

@@ -90,6 +90,9 @@ class World:
 
     def has_newest(self, device: SimulatedDevice) -> bool:
         newest, current = self.publisher.newest, device.current
+        if newest and device.refuses(newest.version):
+            held = device.follower.store.held
+            return held is not None and held.signed.head.version == newest.version
         if newest is None or current is None:
             return newest is None
         return (current.version, current.digest) == (newest.version, newest.digest.hex())
