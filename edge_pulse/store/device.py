@@ -177,6 +177,7 @@ class DeviceStore:
             if not any(file.head in in_use for file in chain):
                 for file in reversed(chain):
                     self._disk.remove(file.name)
+                    self._disk.sync_names()  # or a power cut could leave a patch without its base
 
     def _chains(self) -> list[list[_File]]:
         files = [

@@ -215,3 +215,19 @@ def test_a_passing_lack_of_memory_only_delays_a_release(world, monkeypatch):
     assert "no memory" in world.notices("store_error")[0].message
     monkeypatch.undo()
     assert world.converge() < 31
+
+
+@pytest.mark.parametrize("writes", range(1, 4))
+def test_a_power_cut_while_pruning_leaves_no_patch_without_its_base(writes):
+    for seed in range(8):
+        with World(seed) as world:
+            device, training = world.add_device(WIFI), Training(0, 300, 1)
+            device.refuses = lambda version: version > 1  # so that booting reads every chain
+            deliver(world, training, 6)
+            device.disk.writes_until_cut = writes
+            world.publisher.publish(training.update())
+            world.clock.run(1)
+            device.lose_power()
+            device.start()
+            assert device.current.version == 1
+            assert not world.notices("store_damaged")

@@ -130,7 +130,9 @@ def _run_seeds(args: argparse.Namespace) -> int:
                 counts += outcome.counts
                 if outcome.violation:
                     failed[outcome.seed] = outcome.violation
-            print(f"{seeds.stop} of {args.seeds} seeds, {len(failed)} failed", file=sys.stderr)
+            print(
+                f"{seeds.stop} of {args.seeds} seeds, failed: {list(failed)[:20]}", file=sys.stderr
+            )
     if args.json:
         print(json.dumps({"seeds": args.seeds, "failed": failed, "counts": counts}))
     else:
