@@ -8,6 +8,7 @@ from pathlib import Path
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.mqtt.broker import MQTT_VERSIONS, Broker, endpoint_of
 from edge_pulse.names import DEFAULT_CHANNEL
+from edge_pulse.precision import PRECISIONS
 from edge_pulse.store.catalogue import History
 
 _MAX_PASSWORD_CHARS = 65_535
@@ -33,6 +34,19 @@ def _bounded(text: str, low: float, high: float, is_whole: bool) -> float:
     noun = "a whole number" if is_whole else "a number"
     bounds = f"of {low} or more" if high == math.inf else f"from {low} to {high}"
     raise argparse.ArgumentTypeError(f"{text!r} is not {noun} {bounds}")
+
+
+def add_rounding_arguments(parser: argparse.ArgumentParser, default: str) -> None:
+    """Both are None unless given; `default` says what then happens."""
+    title = f"rounding of the published copy, never of the training weights (default: {default})"
+    add = parser.add_argument_group(title).add_mutually_exclusive_group().add_argument
+    add("--precision", type=str.lower, choices=PRECISIONS, help="the weights' number format")
+    add(
+        "--action-error",
+        type=number(1e-9),
+        metavar="E",
+        help="the fewest bytes that keep actions within this RMS error, such as 0.01",
+    )
 
 
 def add_history_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,6 @@ import json
 import os
 import pty
 import signal
-import socket
 import subprocess
 import sys
 
@@ -22,17 +21,9 @@ TOY = "support.toy_tasks:Target-v0"
 
 
 @pytest.fixture
-def dead_broker():
-    """The URL of a port that is ours and refuses connections."""
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        yield f"mqtt://127.0.0.1:{reserved.getsockname()[1]}"
-
-
-@pytest.fixture
-def arguments(fleet, dead_broker):
+def arguments(fleet, no_broker):
     def build(*more, task=TOY, steps=64):
-        common = ["--fleet", fleet, "--broker", dead_broker, "--steps", steps]
+        common = ["--fleet", fleet, "--broker", no_broker, "--steps", steps]
         return [str(argument) for argument in ("train", task, *common, *SMALL.split(), *more)]
 
     return build
@@ -60,7 +51,7 @@ def files_under(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-def test_it_trains_and_publishes_every_update_while_the_broker_is_down(train, fleet, dead_broker):
+def test_it_trains_and_publishes_every_update_while_the_broker_is_down(train, fleet, no_broker):
     *updates, done = train(steps=50)
 
     assert [(e["event"], e["version"], e["step"]) for e in updates] == [
@@ -72,7 +63,7 @@ def test_it_trains_and_publishes_every_update_while_the_broker_is_down(train, fl
     assert -2 < updates[-1]["return"] < 0
     assert all(e["patch_bytes"] > 0 and e["steps_per_second"] > 0 for e in updates[1:])
     assert (done["event"], done["stopped"]) == ("done", False)
-    with Publisher(fleet, broker=dead_broker) as publisher:
+    with Publisher(fleet, broker=no_broker) as publisher:
         assert publisher.latest.digest == done["digest"] == updates[-1]["digest"]
         assert publisher.latest.metadata == {"task": TOY, "step": 64}
 
@@ -97,12 +88,27 @@ def test_a_device_acts_as_the_learner_does(train, fleet, enroll, broker, task):
             np.testing.assert_allclose(policy(observation), expected, atol=1e-5)
 
 
-def test_precision_rounds_the_published_weights_only(train, fleet, dead_broker):
+def test_precision_rounds_the_published_weights_only(train, fleet, no_broker):
     train("--precision", "FP16")
-    with Publisher(fleet, broker=dead_broker) as publisher:
+    with Publisher(fleet, broker=no_broker) as publisher:
         weights = publisher.latest.weights
     assert weights["layers.0.weight"].dtype == np.float16
     assert weights["obs_var"].dtype == weights["action_low"].dtype == np.float32
+
+
+def test_an_action_budget_is_recorded_and_survives_a_resume(train, fleet, no_broker):
+    budget = ["--action-error", 0.01, "--rollout-steps", 128, "--hidden-sizes", 64, 64]
+    first, *_, last = train(*budget, steps=512)
+    with Publisher(fleet, broker=no_broker) as publisher:
+        recorded = publisher.latest.metadata["action_error"]
+    assert 0 < recorded <= 0.02
+    assert recorded == pytest.approx(last["action_error"], rel=0.01)
+    resumed = train(*budget, "--resume", steps=640)
+    assert max(update["patch_bytes"] for update in resumed) < first["patch_bytes"] / 3
+
+
+def test_an_action_budget_needs_enough_observations(refusal):
+    assert "--rollout-steps" in refusal("--action-error", 0.01)
 
 
 def test_a_resumed_run_keeps_its_policy_and_settings(train, fleet):
@@ -136,11 +142,11 @@ def test_resume_without_a_checkpoint_starts_only_on_an_empty_channel(train, refu
     assert train("--resume", "--checkpoint", path)[0]["step"] == 64
 
 
-def test_one_run_at_a_time_may_train_on_a_channel(train, refusal, fleet, dead_broker):
+def test_one_run_at_a_time_may_train_on_a_channel(train, refusal, fleet, no_broker):
     with checkpoints.claim_channel(fleet, "default"):
         assert "choose another --channel" in refusal()
         assert train("--channel", "experiment")[-1]["step"] == 64
-    with Publisher(fleet, broker=dead_broker) as publisher:
+    with Publisher(fleet, broker=no_broker) as publisher:
         assert publisher.latest is None
 
 
@@ -167,10 +173,10 @@ def test_a_closed_pipe_ends_the_run_with_a_checkpoint(arguments, tmp_path):
     assert checkpoints.load(path).learner["step"] > step
 
 
-def test_divergence_keeps_the_last_good_release_and_checkpoint(refusal, fleet, dead_broker):
+def test_divergence_keeps_the_last_good_release_and_checkpoint(refusal, fleet, no_broker):
     assert "diverged" in refusal(task="support.toy_tasks:Broken-v0")
     saved = checkpoints.load(fleet / "checkpoints" / "default" / "run-1.pt")
-    with Publisher(fleet, broker=dead_broker) as publisher:
+    with Publisher(fleet, broker=no_broker) as publisher:
         assert publisher.latest.metadata["step"] == saved.learner["step"] == 0
 
 

@@ -75,7 +75,7 @@ def test_a_short_run_on_the_embedded_broker_ends_with_identical_robots(tmp_path)
         assert stored_digest(run / name) == updates[-1]["digest"]
     received = events(run / "logs" / f"{OUTAGE_ROBOT}.jsonl", "received")
     assert any(event["kind"] == "snapshot" and event["version"] > 1 for event in received)
-    assert re.search(r"PULSE paper's format, bf16 +[\d,]+", output)
+    assert re.search(r"PULSE paper's format, action error 0\.01 +[\d,]+", output)
     assert updates[-1]["digest"][:12] in (run / "report.html").read_text(encoding="utf-8")
 
 

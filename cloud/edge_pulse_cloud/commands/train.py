@@ -17,6 +17,7 @@ from edge_pulse import Publisher
 from edge_pulse.cli.options import (
     add_broker_arguments,
     add_history_arguments,
+    add_rounding_arguments,
     broker_from,
     whole_number,
 )
@@ -25,7 +26,6 @@ from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
 from edge_pulse.extras import require_extra
 from edge_pulse.names import checked_name
-from edge_pulse.precision import PRECISIONS
 from edge_pulse.trust.fleet import load_fleet
 from edge_pulse_cloud.learner.config import PPOConfig
 from edge_pulse_cloud.learner.mujoco_warnings import log_mujoco_warnings
@@ -59,13 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="environment steps in all, counting those before a resume; rounded up to an update",
     )
     add_broker_arguments(parser)
-    add(
-        "--precision",
-        type=str.lower,
-        choices=PRECISIONS,
-        default="exact",
-        help="bf16 and fp16 round the published copy, never the training weights (default: exact)",
-    )
+    add_rounding_arguments(parser, default="exact weights")
     add_history_arguments(parser)
     add("--json", action="store_true", help="print one JSON event a line")
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: cuda when present)")
@@ -118,6 +112,8 @@ def _train(args: argparse.Namespace, stopping: Callable[[], bool]) -> None:
 
     import torch
 
+    from edge_pulse.budget import ActionBudget
+    from edge_pulse.budget.samples import LEAST_OBSERVATIONS
     from edge_pulse_cloud.learner.learner import Learner
     from edge_pulse_cloud.learner.tasks import resolve_task
     from edge_pulse_cloud.training import checkpoints
@@ -131,6 +127,13 @@ def _train(args: argparse.Namespace, stopping: Callable[[], bool]) -> None:
     saved = checkpoints.load(path) if path.exists() else None
     with redirect_stdout(sys.stderr):  # A task may print when it is imported or made.
         config = _config(resolve_task(args.task), args, saved.config if saved else None)
+        if args.action_error and config.rollout_steps < LEAST_OBSERVATIONS:
+            raise EdgePulseError(
+                f"--action-error needs --rollout-steps of {LEAST_OBSERVATIONS} or more"
+            )
+        budget = ActionBudget(args.action_error) if args.action_error else None
+        if budget and saved and saved.budget:
+            budget.load_state_dict(saved.budget)
         learner = Learner(config, args.device, saved.learner if saved else None)
 
     with (
@@ -140,7 +143,7 @@ def _train(args: argparse.Namespace, stopping: Callable[[], bool]) -> None:
             args.fleet,
             broker=broker,
             channel=channel,
-            precision=args.precision,
+            precision=args.precision or "exact",
             history=args.history,
             history_bytes=args.history_bytes,
         ) as publisher,
@@ -154,6 +157,7 @@ def _train(args: argparse.Namespace, stopping: Callable[[], bool]) -> None:
             last = train(
                 learner,
                 publisher,
+                budget=budget,
                 total_steps=args.steps,
                 checkpoint=path,
                 checkpoint_every_s=args.checkpoint_every,

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import torch
 
+from edge_pulse.budget import ActionBudget
 from edge_pulse.errors import EdgePulseError, StoreError
 from edge_pulse.names import escaped
 from edge_pulse.store.disk import FileLock, make_folder, sync_path
@@ -24,6 +25,7 @@ _KIND = "edge-pulse train"
 class Checkpoint(msgspec.Struct, frozen=True):
     config: PPOConfig
     learner: dict[str, Any]
+    budget: dict[str, Any] | None = None
 
 
 def default_path(fleet_folder: Path, channel: str, resume: bool) -> Path:
@@ -50,12 +52,13 @@ def claim_channel(fleet_folder: Path, channel: str) -> AbstractContextManager[No
     )
 
 
-def save(path: Path, learner: Learner) -> None:
+def save(path: Path, learner: Learner, budget: ActionBudget | None = None) -> None:
     content = {
         "kind": _KIND,
         "format": CHECKPOINT_FORMAT,
         "config": dataclasses.asdict(learner.config),
         "learner": learner.state(),
+        "budget": budget.state_dict() if budget else None,
     }
     buffer = io.BytesIO()
     torch.save(content, buffer)

@@ -23,6 +23,7 @@ class Update:
     step: int
     recent_return: float | None
     steps_per_second: float
+    action_error: float | None
 
 
 Report = Callable[[Update], None]
@@ -61,6 +62,7 @@ def _print_json(out: TextIO, event: str, update: Update, **more: object) -> None
         "step": update.step,
         "return": update.recent_return,
         "patch_bytes": update.receipt.patch_bytes,
+        "action_error": update.action_error,
         "steps_per_second": round(update.steps_per_second, 1),
     }
     print(json.dumps(fields | more), file=out, flush=True)
@@ -68,8 +70,9 @@ def _print_json(out: TextIO, event: str, update: Update, **more: object) -> None
 
 def _summary(update: Update) -> str:
     mean = "-" if update.recent_return is None else f"{update.recent_return:,.0f}"
+    error = "" if update.action_error is None else f"action error {update.action_error:.2g}  "
     return (
-        f"version {update.receipt.version}  return {mean}  "
+        f"version {update.receipt.version}  return {mean}  {error}"
         f"{update.receipt.patch_bytes / 1000:,.1f} kB  {update.steps_per_second:,.0f} steps/s"
     )
 

@@ -9,12 +9,13 @@ import math
 from pathlib import Path
 
 from edge_pulse import Broker, EdgePulseError
-from edge_pulse.cli.options import broker_from, whole_number
+from edge_pulse.cli.options import add_rounding_arguments, broker_from, whole_number
 from edge_pulse.extras import require_extra
 from edge_pulse_sims.demo.plan import MIN_STEPS, STEPS_PER_UPDATE, Plan
 
 # Trained much longer, the cheetah runs so fast that it flips over in some episodes.
 _DEFAULT_STEPS = 60 * STEPS_PER_UPDATE
+_ACTION_ERROR = 0.01
 _MAX_STEPS = 10_000_000
 _MAX_SEED = 2**31 - 1
 
@@ -43,13 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="seeds the learner, the robots and the links (default: %(default)s)",
     )
-    add(
-        "--precision",
-        type=str.lower,
-        choices=("exact", "bf16", "fp16"),
-        default="bf16",
-        help="what the learner publishes (default: %(default)s)",
-    )
+    add_rounding_arguments(parser, default=f"--action-error {_ACTION_ERROR}")
     add(
         "--speed",
         type=whole_number(1, 1000),
@@ -74,7 +69,8 @@ def run(args: argparse.Namespace) -> int:
     from edge_pulse_sims.demo.session import run_demo
 
     steps = math.ceil(args.steps / STEPS_PER_UPDATE) * STEPS_PER_UPDATE
-    plan = Plan(steps, args.seed, args.precision, args.speed)
+    action_error = None if args.precision else args.action_error or _ACTION_ERROR
+    plan = Plan(steps, args.seed, args.precision or "exact", args.speed, action_error)
     return run_demo(plan, _broker(args), args.password_file, args.out.expanduser(), args.video)
 
 

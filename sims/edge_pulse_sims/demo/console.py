@@ -59,8 +59,8 @@ def summary(record: RunRecord) -> str:
     if cost := record.mean_cost:
         lines += ["", f"Mean bytes per update, over {len(record.costs)} updates:"]
         lines += [
-            f"  {name:<32}{byte_count:>9,}  {byte_count / cost.patch:.1f}x"
-            for name, byte_count in formats(cost, record.plan.precision)
+            f"  {name:<42}{byte_count:>9,}  {byte_count / cost.patch:.1f}x"
+            for name, byte_count in formats(cost, record.plan)
         ]
     return "\n".join([*lines, "", verdict(record)])
 

@@ -24,6 +24,13 @@ class Plan:
     precision: str
     speed: float
     """How many times faster than real time the robots run."""
+    action_error: float | None = None
+
+    @property
+    def published_as(self) -> str:
+        if self.action_error:
+            return f"action error {self.action_error:g}"
+        return "float32" if self.precision == "exact" else self.precision
 
     @property
     def updates(self) -> int:

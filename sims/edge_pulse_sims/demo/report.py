@@ -142,13 +142,13 @@ def _costs(record: RunRecord) -> str:
             size(byte_count * len(record.costs)),
             f'<div class="bar" style="width:{100 * byte_count / max(cost):.1f}%"></div>',
         ]
-        for name, byte_count in formats(cost, record.plan.precision)
+        for name, byte_count in formats(cost, record.plan)
     ]
     rounding = (
         ""
-        if record.plan.precision == "exact"
+        if record.plan.published_as == "float32"
         else f"The learner trains in float32 and publishes a copy rounded to "
-        f"{escape(record.plan.precision)}; patches carry that copy exactly."
+        f"{escape(record.plan.published_as)}; patches carry that copy exactly."
     )
     return f"""<h2>Bytes per update</h2>
 <p class="note">Computed from {len(record.costs)} of this run's {len(record.updates) - 1} updates.

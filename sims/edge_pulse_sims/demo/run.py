@@ -69,12 +69,13 @@ class DemoRun:
             robot.stored_digest = stored_digest(self._folder / robot.name)
 
     def _start_learner(self) -> Worker:
-        options = {
+        error = self._plan.action_error
+        options: dict[str, object] = {
             "fleet": self._fleet,
             "broker": self._upstream.broker.url,
             "steps": self._plan.steps,
             "seed": self._plan.seed,
-            "precision": self._plan.precision,
+            "action-error" if error else "precision": error or self._plan.precision,
             "history": self._plan.history,
             "checkpoint": self._folder / "checkpoint.pt",
         }

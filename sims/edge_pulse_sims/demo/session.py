@@ -33,7 +33,9 @@ def run_demo(
             if video:
                 prepare_filming()
             folder = new_run_folder(out)
-            say(f"Training {TASK}, publishing {plan.precision} through {upstream.description}.")
+            say(
+                f"Training {TASK}, publishing at {plan.published_as} through {upstream.description}."
+            )
             say(f"Keys, releases and logs are in {folder}\n")
             log = logging.FileHandler(folder / "logs" / "demo.log", encoding="utf-8")
             with _library_log(log), RunView(console) as view:

@@ -1,5 +1,6 @@
 """Phrases and number formats that the terminal and the report share."""
 
+from edge_pulse_sims.demo.plan import Plan
 from edge_pulse_sims.demo.record import Cost, RunRecord
 
 
@@ -25,15 +26,13 @@ def verdict(record: RunRecord) -> str:
     )
 
 
-def formats(cost: Cost, precision: str) -> list[tuple[str, int]]:
+def formats(cost: Cost, plan: Plan) -> list[tuple[str, int]]:
     """Each format's name, with its precision, and its bytes. The patch comes first."""
-    dtype = "float32" if precision == "exact" else precision
     rows = [
-        (f"edge-pulse patch, {dtype}", cost.patch),
-        (f"PULSE paper's format, {dtype}", cost.pulse),
-        (f"compressed snapshot, {dtype}", cost.compressed_snapshot),
-        (f"raw snapshot, {dtype}", cost.dense),
+        (f"edge-pulse patch, {plan.published_as}", cost.patch),
+        (f"PULSE paper's format, {plan.published_as}", cost.pulse),
+        (f"compressed snapshot, {plan.published_as}", cost.compressed_snapshot),
     ]
-    if precision != "exact":
-        rows.append(("raw snapshot, float32", cost.dense_float32))
-    return rows
+    if plan.precision != "exact":
+        rows.append((f"raw snapshot, {plan.precision}", cost.dense))
+    return [*rows, ("raw snapshot, float32", cost.dense_float32)]

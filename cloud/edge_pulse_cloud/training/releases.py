@@ -1,0 +1,22 @@
+"""Turns the learner's actor into a release."""
+
+from torch import Tensor
+
+from edge_pulse import Publisher, Receipt
+from edge_pulse.budget import ActionBudget
+from edge_pulse.policy import POLICY_FILE
+from edge_pulse_cloud.learner.learner import Learner
+
+
+def publish_actor(
+    publisher: Publisher, learner: Learner, budget: ActionBudget | None, observations: Tensor
+) -> Receipt:
+    """`observations` are those on which a budget is fitted and measured."""
+    metadata: dict[str, object] = {"task": learner.config.task, "step": learner.step}
+    weights = budget(learner.actor, observations) if budget else learner.actor.state_dict()
+    if budget:
+        # Three digits, since every changed byte travels with the patch.
+        metadata["action_error"] = float(f"{budget.error:.3g}")
+    return publisher.publish(
+        weights, files={POLICY_FILE: learner.actor.describe().to_json()}, metadata=metadata
+    )

@@ -1,0 +1,299 @@
+import copy
+import io
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from edge_pulse import EdgePulseError, encode_patch
+from edge_pulse.budget import ActionBudget
+
+GOLDEN = Path(__file__).parent.parent / "golden" / "budget-v1.pt"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+
+
+def mlp(width=64):
+    return nn.Sequential(
+        nn.Linear(8, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 3)
+    )
+
+
+def states(count=512):
+    return torch.randn(count, 8)
+
+
+class Camera(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Sequential(
+            nn.Conv2d(3, 8, 3, stride=2),
+            nn.BatchNorm2d(8),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(8, 8, 3, padding="same", groups=2),
+            nn.ConvTranspose2d(8, 4, 2),
+            nn.Flatten(),
+        )
+        self.history = nn.Conv1d(2, 4, 3, bias=False)
+        self.head = nn.Sequential(
+            nn.Linear(112, 64), nn.LayerNorm(64), nn.Dropout(), nn.Linear(64, 2)
+        )
+        self.critic = nn.Linear(112, 1)
+
+    def forward(self, observations):
+        seen = self.encoder(observations["image"] / 255)
+        return self.head(torch.cat([seen, self.history(observations["joints"]).flatten(1)], 1))
+
+
+def views(count=256):
+    image = torch.randint(256, (count, 3, 9, 9), dtype=torch.uint8)
+    return {"image": image, "joints": torch.randn(count, 2, 5)}
+
+
+def drift(policy, rate):
+    with torch.no_grad():
+        for parameter in policy.parameters():
+            if parameter.requires_grad:
+                parameter += rate * torch.randn_like(parameter)
+
+
+def error_on(observations, policy, weights):
+    trained, shipped = copy.deepcopy(policy).eval(), copy.deepcopy(policy).eval()
+    shipped.load_state_dict(weights)
+    with torch.no_grad():
+        difference = shipped(observations).double() - trained(observations).double()
+    return float(difference.square().mean().sqrt())
+
+
+def follow(budget, policy, rates, sample=states, shipped=None):
+    """Return each release's bytes, its error on fresh states, and the last release."""
+    sizes, errors, shipped = [], [], shipped or {}
+    for rate in rates:
+        drift(policy, rate)
+        weights = budget(policy, sample())
+        sizes.append(len(encode_patch(shipped, weights)))
+        errors.append(error_on(sample(), policy, weights))
+        shipped = weights
+    return np.array(sizes), np.array(errors), shipped
+
+
+def raw_bytes(policy):
+    return sum(tensor.nbytes for tensor in policy.state_dict().values())
+
+
+def test_it_keeps_the_error_at_a_small_share_of_the_bytes():
+    policy, budget = mlp(128), ActionBudget(0.01)
+    sizes, errors, _ = follow(budget, policy, [1e-3] * 30)
+    assert 0.006 < errors[10:].mean() <= 0.01
+    assert errors.max() <= 0.02
+    assert budget.error == pytest.approx(errors[-1], rel=0.25)
+    assert raw_bytes(policy) / sizes[10:].mean() > 50
+
+
+def test_it_adapts_as_training_speeds_up_and_slows_down():
+    rates = [3e-4] * 15 + [2e-2] * 10 + [1e-4] * 25
+    sizes, errors, _ = follow(ActionBudget(0.01), mlp(), rates)
+    assert errors.max() <= 0.02
+    assert errors.mean() <= 0.01
+    assert sizes[-10:].mean() < sizes[15:25].mean() / 5
+
+
+def test_the_measured_error_keeps_both_bounds_through_sudden_jumps():
+    policy, budget, measured = mlp(), ActionBudget(0.01), []
+    for rate in [0, 1e-3, 1e-3, 0.3, 1e-3, 1e-3, 1.0, 0, 1e-2, 1e-2, 1e-2, 3.0]:
+        follow(budget, policy, [rate])
+        measured.append(budget.error)
+        assert np.mean(measured) <= 0.01
+    assert max(measured) <= 0.02
+
+
+def test_the_error_is_measured_on_the_last_quarter_which_the_fit_never_sees():
+    policy, budget, observations = mlp(), ActionBudget(0.01), states(400)
+    weights = budget(policy, observations)
+    assert budget.error == pytest.approx(error_on(observations[300:], policy, weights), rel=1e-3)
+    observations[300:] = states(100)
+    again = ActionBudget(0.01)(policy, observations)
+    assert all(torch.equal(weights[name], again[name]) for name in weights)
+
+
+def test_an_impossible_budget_tightens_down_to_exact():
+    policy, budget = mlp(), ActionBudget(1e-12)
+    for _ in range(3):
+        _, _, weights = follow(budget, policy, [1e-3])
+        assert all(torch.equal(weights[name], value) for name, value in policy.state_dict().items())
+        assert budget.error == 0
+
+
+def test_convolutions_are_rounded_and_all_else_stays_exact():
+    policy = Camera()
+    _, errors, weights = follow(ActionBudget(0.01), policy, [1e-3] * 8, views)
+    assert 0 < errors.mean() <= 0.01
+    state = policy.state_dict()
+    assert [(k, v.dtype, v.shape) for k, v in weights.items()] == [
+        (k, v.dtype, v.shape) for k, v in state.items()
+    ]
+    rounded = {k.rpartition(".")[0] for k in state if not torch.equal(weights[k], state[k])}
+    assert rounded == {"encoder.0", "encoder.3", "encoder.4", "history", "head.0", "head.3"}
+
+
+def test_the_trainer_is_left_as_it_was():
+    policy, observations = Camera(), views()
+    policy.history.eval()
+    before, generator = copy.deepcopy(policy), torch.get_rng_state()
+    with torch.inference_mode():
+        weights = ActionBudget(0.01)(policy, observations)
+    for tensor in weights.values():
+        tensor.zero_()
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert all(map(torch.equal, policy.state_dict().values(), before.state_dict().values()))
+    assert [m.training for m in policy.modules()] == [m.training for m in before.modules()]
+    assert all(parameter.grad is None for parameter in policy.parameters())
+    assert not any(module._forward_hooks for module in policy.modules())
+
+
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_a_frozen_layer_costs_nothing_after_the_first_release(from_the_start):
+    policy, budget = mlp(), ActionBudget(0.01)
+    policy[2].requires_grad_(not from_the_start)
+    first = budget(policy, states())
+    policy[2].requires_grad_(False)
+    for _ in range(20):
+        _, _, weights = follow(budget, policy, [2e-3])
+        assert torch.equal(weights["2.weight"], first["2.weight"])
+
+
+def test_a_copy_without_gradients_is_still_followed():
+    policy, target, budget = mlp(), mlp().requires_grad_(False), ActionBudget(0.01)
+    for _ in range(4):
+        drift(policy, 1e-3)
+        target.load_state_dict(policy.state_dict())
+        budget(target, states())
+    assert 0 < budget.error <= 0.02
+
+
+class Sampling(nn.Sequential):
+    def forward(self, observations):
+        with torch.no_grad():
+            mean = super().forward(observations)
+        return mean + torch.randn_like(mean)
+
+
+def tied():
+    policy = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+    policy[2].weight = policy[0].weight
+    return policy
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: mlp().double(),
+        lambda: mlp().bfloat16(),
+        lambda: Sampling(*mlp()),
+        lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), mlp()),
+        lambda: nn.Sequential(
+            nn.Unflatten(1, (2, 4)), nn.TransformerEncoderLayer(4, 2, 32, batch_first=True)
+        ),
+        tied,
+    ],
+    ids=["float64", "bfloat16", "sampling", "weight norm", "transformer", "tied"],
+)
+def test_unusual_policies(make):
+    policy, budget = make(), ActionBudget(0.02)
+    for _ in range(4):
+        drift(policy, 2e-3)
+        weights = budget(policy, states().numpy())
+        assert 0 < budget.error <= 0.04
+    assert {k: v.dtype for k, v in weights.items()} == {
+        k: v.dtype for k, v in policy.state_dict().items()
+    }
+    if make is tied:
+        assert torch.equal(weights["0.weight"], weights["2.weight"])
+
+
+def test_a_restart_from_saved_state_goes_on_exactly_as_before():
+    policy, budget, saved = mlp(), ActionBudget(0.01), io.BytesIO()
+    follow(budget, policy, [1e-3] * 6)
+    torch.save(budget.state_dict(), saved)
+    saved.seek(0)
+    restarted = ActionBudget(0.01)
+    restarted.load_state_dict(torch.load(saved, weights_only=True))
+    drift(policy, 1e-3)
+    observations = states()
+    expected, found = budget(policy, observations), restarted(policy, observations)
+    assert all(torch.equal(expected[name], found[name]) for name in expected)
+
+
+def test_a_format_1_state_loads():
+    golden, policy, budget = torch.load(GOLDEN, weights_only=True), mlp(16), ActionBudget(0.01)
+    policy.load_state_dict(golden["policy"])
+    budget.load_state_dict(golden["budget"])
+    weights = budget(policy, golden["observations"])
+    assert all(torch.equal(weights[name], golden["published"][name]) for name in weights)
+
+
+def test_a_state_for_another_network_starts_afresh():
+    budget = ActionBudget(0.01)
+    follow(budget, mlp(16), [1e-3] * 2)
+    _, errors, _ = follow(budget, mlp(32), [1e-3] * 2)
+    assert errors.max() <= 0.02
+
+
+class Pair(nn.Linear):
+    def forward(self, observations):
+        return super().forward(observations), None
+
+
+def diverged():
+    policy = mlp()
+    policy[2].weight.data[0, 0] = torch.nan
+    return policy
+
+
+@pytest.mark.parametrize(
+    ("policy", "observations", "complaint"),
+    [
+        (mlp(), states(63), "63 observations.*at least 64"),
+        (mlp(), torch.tensor(1.0), "at least 64"),
+        (mlp(), {}, "at least 64"),
+        (mlp(), states().index_fill(0, torch.tensor(7), torch.inf), "row 7 .* NaN or an infinity"),
+        (mlp(), {"a": states(100), "b": states(200)}, r"\[100, 200\] rows"),
+        (mlp(), "text", "tensor or an array"),
+        (mlp(), torch.randn(100, 5), "failed on the observations"),
+        (mlp().state_dict(), states(), "torch module"),
+        (Pair(8, 2), states(), "returns tuple"),
+        (diverged(), states(), "'2.weight' holds a NaN"),
+    ],
+)
+def test_bad_input_is_explained_and_changes_nothing(policy, observations, complaint):
+    budget = ActionBudget(0.01)
+    with pytest.raises(EdgePulseError, match=complaint):
+        budget(policy, observations)
+    assert budget.state_dict() == ActionBudget(0.01).state_dict()
+
+
+@pytest.mark.parametrize("max_error", [0, -1, float("nan"), "0.01"])
+def test_a_bad_budget_is_explained(max_error):
+    with pytest.raises(EdgePulseError, match="max_error"):
+        ActionBudget(max_error)
+
+
+@pytest.mark.parametrize(("state", "complaint"), [({}, "no state"), ({"format": 2}, "upgrade")])
+def test_a_bad_state_is_explained(state, complaint):
+    with pytest.raises(EdgePulseError, match=complaint):
+        ActionBudget(0.01).load_state_dict(state)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_policy_on_a_gpu():
+    _, errors, _ = follow(ActionBudget(0.01), mlp().cuda(), [1e-3] * 5, lambda: states().cuda())
+    assert 0 < errors.max() <= 0.02
