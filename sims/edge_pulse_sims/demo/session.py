@@ -34,7 +34,7 @@ def run_demo(
                 prepare_filming()
             folder = new_run_folder(out)
             say(
-                f"Training {TASK}, publishing at {plan.published_as} through {upstream.description}."
+                f"Training {TASK}, published at {plan.published_as} through {upstream.description}."
             )
             say(f"Keys, releases and logs are in {folder}\n")
             log = logging.FileHandler(folder / "logs" / "demo.log", encoding="utf-8")
