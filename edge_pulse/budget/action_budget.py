@@ -1,10 +1,11 @@
-"""Keeps the published copy of a policy within an action error, at the fewest bytes.
+"""Keeps the published copy of a policy within an action error, for few bytes.
 
 One number, the price of a move in squared action error, sets every layer's stride and which moves
 are made. It is steered between releases towards the stated error, and cut within a release for
 as long as the measured error is too high.
 """
 
+import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from edge_pulse.budget import curvature, grid, samples
+from edge_pulse.budget import curvature, grid, running, samples
 from edge_pulse.budget.curvature import Curvature
 from edge_pulse.budget.grid import GridCopy
 from edge_pulse.budget.layers import Layer, find_layers
 from edge_pulse.budget.samples import Observations
 from edge_pulse.errors import EdgePulseError
+from edge_pulse.events import emit
 from edge_pulse.limits import require_positive
 
 STATE_FORMAT = 1
@@ -28,6 +30,10 @@ _FIRST_PRICE = 40.0  # times max_error squared, over the number of weights
 _PRICE_RANGE = (1e-6, 1e3)  # of the first price
 _FOLLOWING_ATTEMPTS = 4
 _ROUNDING_ATTEMPTS = 4
+_EXACT_WARNING = (
+    "the action budget rounded nothing, so this release is exact; if that goes on, max_error is "
+    "too small, or the policy is TorchScript, draws noise outside torch, or calls no linear layer"
+)
 
 Copies = dict[str, GridCopy]
 
@@ -48,6 +54,7 @@ class ActionBudget:
         self._fingerprints: dict[str, str] = {}
         self._price_factor = 1.0
         self._credit = 0.0
+        self._has_warned = False
 
     def __call__(self, policy: nn.Module, observations: Any) -> dict[str, Any]:
         """Return a copy of `policy.state_dict()`, with its linear and convolution layers rounded.
@@ -58,7 +65,7 @@ class ActionBudget:
             raise EdgePulseError(
                 f"expected a torch module, not {type(policy).__name__}; pass the policy itself"
             )
-        with torch.inference_mode(False), torch.no_grad(), samples.deployed(policy):
+        with torch.inference_mode(False), torch.no_grad(), running.deployed(policy):
             fitted, held_out = samples.split(observations, policy)
             layers = find_layers(policy)
             reference = _reference_actions(policy, layers, held_out)
@@ -77,10 +84,13 @@ class ActionBudget:
 
             def error_of(copies: Copies) -> float:
                 weights = _weights_of(layers, copies)
-                actions = torch.cat([samples.act(policy, b, weights).flatten() for b in held_out])
+                actions = torch.cat([running.act(policy, b, weights).flatten() for b in held_out])
                 return float((actions.double() - reference).square().mean().sqrt())
 
             self._fit(layers, curvatures, error_of)
+            if not self._copies and (active or not layers) and not self._has_warned:
+                self._has_warned = True
+                emit("budget_exact", _EXACT_WARNING, logging.WARNING)
             return _state_with(policy, _weights_of(layers, self._copies))
 
     def state_dict(self) -> dict[str, Any]:
@@ -154,15 +164,27 @@ class ActionBudget:
         else:
             copies, error = {}, 0.0
 
-        if changed and was_following and attempt == 0:
-            # The error lags the price by some releases, so the price moves in small steps.
-            factor *= min(max(aim / max(error, aim / 2), 0.7), 1.25)
-        elif attempt:
-            factor = math.sqrt(factor * self._price_factor)  # one hard release may be an exception
-        self._price_factor = min(max(factor, _PRICE_RANGE[0]), _PRICE_RANGE[1])
+        if changed:
+            self._steer(
+                factor, error / aim, is_settled=was_following and attempt == 0, copies=copies
+            )
         self._credit = min(self._credit + 1 - error / self.max_error, _MOST_CREDIT)
         self._copies, self.error = copies, error
         self._fingerprints = {name: layer.fingerprint for name, layer in layers.items()}
+
+    def _steer(self, used: float, share_of_aim: float, is_settled: bool, copies: Copies) -> None:
+        """Set the next release's price from how this one went at the price factor `used`."""
+        factor = self._price_factor
+        if not copies:
+            factor = max(factor, min(4 * factor, 1))  # too low a price makes every grid too fine
+        elif is_settled and share_of_aim < 0.25:
+            factor *= 2  # far off, as at first in a very wide network
+        elif is_settled:
+            # The error lags the price by some releases, so the price moves in small steps.
+            factor *= min(max(1 / max(share_of_aim, 0.5), 0.7), 1.25)
+        else:
+            factor = max(math.sqrt(used * factor), factor / 4)  # a hard release may be an exception
+        self._price_factor = min(max(factor, _PRICE_RANGE[0]), _PRICE_RANGE[1])
 
 
 def _reference_actions(
@@ -173,7 +195,7 @@ def _reference_actions(
             raise EdgePulseError(
                 f"the layer of {name!r} holds a NaN or an infinity; training has diverged"
             )
-    actions = torch.cat([samples.act(policy, batch).flatten() for batch in batches]).double()
+    actions = torch.cat([running.act(policy, batch).flatten() for batch in batches]).double()
     if not actions.isfinite().all():
         raise EdgePulseError(
             "the policy's own actions hold a NaN or an infinity; check its weights and normaliser"

@@ -5,6 +5,7 @@ covariance of the layer's inputs and G that of the actions' gradients at its out
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from edge_pulse.budget.samples import Observations, act
+from edge_pulse.budget.running import act
+from edge_pulse.budget.samples import Observations
 
 MOST_FACTOR_SIZE = 4096
 # Errors that cancel on the samples, to first order, must not grow without limit: they stop
@@ -66,8 +68,10 @@ def measure(
         for batch in batches:
             calls.clear()
             with torch.enable_grad():
-                gradients = _gradients(act(policy, batch), [zero for *_, zero in calls], signs)
-            for (layer, inputs, _), gradient in zip(calls, gradients, strict=True):
+                actions = act(policy, batch)
+                called = list(calls)  # activation checkpointing calls layers again below
+                gradients = _gradients(actions, [zero for *_, zero in called], signs)
+            for (layer, inputs, _), gradient in zip(called, gradients, strict=True):
                 outputs = _output_moment(layer, gradient) / len(batches)
                 output_sum, input_sum, count = sums.get(layer, (0, 0, 0))
                 sums[layer] = outputs + output_sum, inputs + input_sum, count + 1
@@ -82,10 +86,10 @@ def _gradients(actions: Tensor, taps: list[Tensor], signs: torch.Generator) -> l
     found: Iterable[Tensor | None] = [None] * len(taps)
     if taps and actions.requires_grad:
         probe = torch.randint(2, actions.shape, generator=signs).to(actions) * 2 - 1
-        found = torch.autograd.grad(
-            actions, taps, probe / actions.numel() ** 0.5, allow_unused=True
-        )
-    # Behind a detach or no_grad, assume that an output's error reaches the actions as it is.
+        with suppress(RuntimeError):
+            scaled = probe / actions.numel() ** 0.5
+            found = torch.autograd.grad(actions, taps, scaled, allow_unused=True)
+    # Where there is no gradient, assume that an output's error reaches the actions as it is.
     return [
         torch.randn(tap.shape, generator=signs).to(tap) / tap.numel() ** 0.5 if g is None else g
         for tap, g in zip(taps, found, strict=True)

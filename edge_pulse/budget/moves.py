@@ -10,7 +10,8 @@ from torch import Tensor
 
 from edge_pulse.budget.curvature import Curvature
 
-_CANDIDATES = 384
+# Each round scans the whole layer, so a larger layer takes more candidates at a time.
+_WEIGHTS_PER_CANDIDATE, _LEAST_CANDIDATES, _MOST_CANDIDATES = 200, 384, 4096
 _MOST_ROUNDS = 256
 _PATIENCE = 0.4  # a round ends at this share of its weakest candidate's first margin
 _ROUND_FIRST_BEYOND = 1.0  # steps; a weight this far off is simply rounded
@@ -32,16 +33,17 @@ def choose_moves(error: Tensor, curvature: Curvature, step: float, price: float)
     outputs, inputs = curvature.factors
     slopes = outputs @ (offsets + moves) @ inputs
     thresholds = (torch.outer(outputs.diagonal(), inputs.diagonal()) + price) / 2
+    count = min(max(error.numel() // _WEIGHTS_PER_CANDIDATE, _LEAST_CANDIDATES), _MOST_CANDIDATES)
     for _ in range(_MOST_ROUNDS):
         margins = (slopes.abs() - thresholds).view(-1).numpy()
         worthwhile = np.flatnonzero(margins > 0)
-        if len(worthwhile) > _CANDIDATES:
-            worthwhile = worthwhile[
-                np.argpartition(-margins[worthwhile], _CANDIDATES)[:_CANDIDATES]
-            ]
+        patience = 0.0
+        if len(worthwhile) > count:
+            worthwhile = worthwhile[np.argpartition(-margins[worthwhile], count)[:count]]
+            patience = _PATIENCE
         positions = torch.from_numpy(worthwhile)
         rows, columns = positions // error.shape[1], positions % error.shape[1]
-        taken = _greedy(slopes, thresholds, outputs, inputs, rows, columns)
+        taken = _greedy(slopes, thresholds, outputs, inputs, rows, columns, patience)
         moved = taken != 0
         if not moved.any():
             break
@@ -58,6 +60,7 @@ def _greedy(
     inputs: Tensor,
     rows: Tensor,
     columns: Tensor,
+    patience: float,
 ) -> Tensor:
     """Take the best move among the candidates, one at a time, while it is still a good one."""
     slope, threshold = slopes[rows, columns].numpy(), thresholds[rows, columns].numpy()
@@ -69,8 +72,7 @@ def _greedy(
     )
     taken = np.zeros_like(slope)
     # Below the weakest candidate's margin, a weight that was left out may well be better.
-    is_all = len(slope) < _CANDIDATES
-    least = 0.0 if is_all else _PATIENCE * float((np.abs(slope) - threshold).min())
+    least = patience * float((np.abs(slope) - threshold).min()) if patience else 0.0
     for _ in range(4 * len(slope)):
         margins = np.abs(slope) - threshold
         best = margins.argmax()

@@ -1,7 +1,6 @@
-"""Checks sample observations, splits them, and runs a policy on them without side effects."""
+"""Checks sample observations, and splits them into those to fit on and those to judge by."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -84,43 +83,3 @@ def _checked(name: str, value: Any, like: Tensor) -> Tensor:
         row = int((~tensor.isfinite()).nonzero()[0, 0])
         raise EdgePulseError(f"row {row} of {name} holds a NaN or an infinity; leave such rows out")
     return tensor
-
-
-@contextmanager
-def deployed(policy: nn.Module) -> Iterator[None]:
-    """Evaluation mode, as on the robot, so that no running statistic is updated."""
-    modes = [(module, module.training) for module in policy.modules()]
-    policy.eval()
-    try:
-        yield
-    finally:
-        for module, was_training in modes:
-            module.training = was_training
-
-
-def act(policy: nn.Module, batch: Observations, weights: dict[str, Tensor] | None = None) -> Tensor:
-    """Return the actions, with `weights` in place of the policy's own.
-
-    A policy that samples gets the same noise every time, and the trainer's generator is left alone.
-    """
-    inputs = {k: v.clone() for k, v in batch.items()} if isinstance(batch, dict) else batch.clone()
-    devices = {p.device for p in policy.parameters() if p.device.type == "cuda"}
-    with torch.random.fork_rng(devices=list(devices)):
-        try:
-            actions = (
-                torch.func.functional_call(policy, weights, (inputs,))
-                if weights
-                else policy(inputs)
-            )
-        except (RuntimeError, TypeError, KeyError, IndexError, ValueError) as error:
-            raise EdgePulseError(
-                f"the policy failed on the observations ({error!r}); its forward must take one "
-                "batch of them"
-            ) from error
-    if not isinstance(actions, Tensor) or not actions.is_floating_point():
-        found = actions.dtype if isinstance(actions, Tensor) else type(actions).__name__
-        raise EdgePulseError(
-            f"the policy returns {found}; wrap it so that it returns one floating-point tensor of "
-            "actions (for discrete actions, their probabilities)"
-        )
-    return actions

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from edge_pulse import EdgePulseError, encode_patch
 from edge_pulse.budget import ActionBudget
@@ -187,6 +188,22 @@ class Sampling(nn.Sequential):
         return mean + torch.randn_like(mean)
 
 
+class Checkpointed(nn.Sequential):
+    def forward(self, observations):
+        return checkpoint(super().forward, observations, use_reentrant=False)
+
+
+class InPlace(nn.Sequential):
+    def forward(self, observations):
+        return super().forward(observations).tanh().mul_(2)
+
+
+def compiled():
+    policy = torch.compile(mlp(), backend="eager").eval()
+    policy(states(256))
+    return policy
+
+
 def tied():
     policy = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
     policy[2].weight = policy[0].weight
@@ -204,8 +221,21 @@ def tied():
             nn.Unflatten(1, (2, 4)), nn.TransformerEncoderLayer(4, 2, 32, batch_first=True)
         ),
         tied,
+        lambda: Checkpointed(*mlp()),
+        lambda: InPlace(*mlp()),
+        compiled,
     ],
-    ids=["float64", "bfloat16", "sampling", "weight norm", "transformer", "tied"],
+    ids=[
+        "float64",
+        "bfloat16",
+        "sampling",
+        "weight norm",
+        "transformer",
+        "tied",
+        "checkpointed",
+        "in place",
+        "compiled",
+    ],
 )
 def test_unusual_policies(make):
     policy, budget = make(), ActionBudget(0.02)
@@ -218,6 +248,74 @@ def test_unusual_policies(make):
     }
     if make is tied:
         assert torch.equal(weights["0.weight"], weights["2.weight"])
+
+
+class Meddlesome(nn.Module):
+    """Shares a module, learns in any mode, and changes its weights on eval()."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = mlp()
+        self.alias = self.net[4]
+        self.register_buffer("seen", torch.zeros(()))
+        self.register_buffer("mean", torch.zeros(8))
+
+    def train(self, mode=True):
+        self.net[0].weight.data += 1
+        return super().train(mode)
+
+    def forward(self, observations):
+        self.seen += len(observations)
+        self.mean = observations.mean(0)
+        return self.net(observations)
+
+
+def test_even_a_meddlesome_policy_is_left_as_it_was():
+    policy, budget = Meddlesome(), ActionBudget(0.01)
+    parameters, before = list(policy.parameters()), copy.deepcopy(policy.state_dict())
+    weights = budget(policy, states())
+    assert budget.error > 0
+    assert torch.equal(weights["alias.weight"], weights["net.4.weight"])
+    assert all(torch.equal(value, before[name]) for name, value in policy.state_dict().items())
+    assert all(
+        a is b and a.requires_grad for a, b in zip(parameters, policy.parameters(), strict=True)
+    )
+
+
+def test_a_data_parallel_policy_is_run_without_its_other_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/ranks", world_size=1, rank=0)
+    try:
+        policy, budget, calls = nn.parallel.DistributedDataParallel(mlp()), ActionBudget(0.01), []
+        monkeypatch.setattr(type(policy), "forward", lambda *_: calls.append("collective"))
+        assert budget(policy, states()).keys() == policy.state_dict().keys()
+        assert budget.error > 0
+        assert not calls
+        policy(states())
+        assert calls
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_the_price_recovers_after_wild_observations():
+    def wild():
+        return states().index_fill(0, torch.tensor(511), 1e6)
+
+    policy = nn.Sequential(
+        nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3)
+    )
+    budget = ActionBudget(0.001)
+    before, _, _ = follow(budget, policy, [1e-4] * 10)
+    follow(budget, policy, [1e-4] * 3, wild)
+    after, _, _ = follow(budget, policy, [1e-4] * 25)
+    assert after[-5:].mean() < 2 * before[-5:].mean()
+
+
+def test_a_policy_that_cannot_be_rounded_is_reported_once(caplog):
+    budget = ActionBudget(0.01)
+    for _ in range(2):
+        budget(nn.LayerNorm(8), states())
+    assert caplog.text.count("rounded nothing") == 1
 
 
 def test_a_restart_from_saved_state_goes_on_exactly_as_before():
