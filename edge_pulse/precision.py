@@ -9,7 +9,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_pulse.codec import to_array
+from edge_pulse.codec.gpu import Mirror
+from edge_pulse.codec.tensors import Given, to_array
 from edge_pulse.errors import EdgePulseError
 
 PRECISIONS: dict[str, Any] = {"exact": None, "bf16": ml_dtypes.bfloat16, "fp16": np.float16}
@@ -19,7 +20,8 @@ _NORMALISER_WORDS = {"normalizer", "normaliser", "normalize", "normalise", "norm
 _STATISTIC_WORDS = {"mean", "var", "variance", "std", "count", "rms", "running", "stats"}
 _LIMIT_WORDS = {"low", "high", "min", "max"}
 _PARAMETER_WORDS = {"weight", "bias", "kernel"}
-_BLOCK_VALUES = 2**20
+_BLOCK_VALUES = 2**17
+_EXPONENT_MASKS = {np.dtype(ml_dtypes.bfloat16): 0x7F80, np.dtype(np.float16): 0x7C00}
 
 
 class Precision:
@@ -34,6 +36,13 @@ class Precision:
 
     def prepare(self, weights: Mapping[str, object]) -> dict[str, NDArray[Any]]:
         """Return the arrays to publish, which may share memory with `weights`."""
+        marked = self.prepare_marked(weights, Mirror(is_enabled=False))
+        return {name: np.asarray(array) for name, array in marked.items()}
+
+    def prepare_marked(
+        self, weights: Mapping[str, object], mirror: Mirror
+    ) -> dict[str, NDArray[Any]]:
+        """Like `prepare`, with each array that is already a copy marked as `Given`."""
         if not isinstance(weights, Mapping):
             raise EdgePulseError(
                 f"expected a mapping of names to tensors, not {type(weights).__name__}; "
@@ -42,14 +51,20 @@ class Precision:
         for name in weights:
             if not isinstance(name, str):
                 raise EdgePulseError(f"the tensor name {name!r} is not text; use strings")
-        return {
-            name: self._prepared(name, to_array(name, value)) for name, value in weights.items()
-        }
+        mirror.keep_only(weights)
+        return {name: self._prepared(name, value, mirror) for name, value in weights.items()}
 
-    def _prepared(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+    def _prepared(self, name: str, value: object, mirror: Mirror) -> NDArray[Any]:
+        dtype = PRECISIONS[self._name]
+        if dtype and (_is_statistic(name) or _matches(name, self._keep_exact)):
+            dtype = None
+        from_gpu = mirror.read(name, value, dtype and dtype.__name__)
+        if from_gpu is not None:
+            return from_gpu.view(Given)
+        array = to_array(name, value)
         if array.dtype.kind in "biu":
             return array
-        is_finite = _all(np.isfinite, array)
+        is_finite = _all_finite(array)
         if not is_finite and not _all(lambda block: ~np.isnan(block), array):
             raise EdgePulseError(
                 f"tensor {name!r} holds a NaN, so nothing was published; training has diverged"
@@ -59,19 +74,24 @@ class Precision:
                 f"tensor {name!r} holds an infinity, so nothing was published; if it is "
                 f"deliberate, pass allow_infinite=[{name!r}]"
             )
-        dtype = PRECISIONS[self._name]
-        if dtype is None or array.dtype.kind == "c":
-            return array
-        if _is_statistic(name) or _matches(name, self._keep_exact):
+        if dtype is None or array.dtype.kind == "c" or array.dtype == dtype:
             return array
         with np.errstate(over="ignore"):
             rounded = array.astype(dtype)
-        if not _all(np.isfinite, rounded) and (np.isinf(rounded) != np.isinf(array)).any():
+        if not _all_finite(rounded) and (np.isinf(rounded) != np.isinf(array)).any():
             raise EdgePulseError(
                 f"tensor {name!r} holds a value too large for {self._name}, so nothing was "
                 f"published; use another precision, or pass keep_exact=[{name!r}]"
             )
-        return rounded
+        return rounded.view(Given)
+
+
+def _all_finite(array: NDArray[Any]) -> bool:
+    # NumPy tests 16-bit floats one at a time, and their bits many at a time.
+    exponent = _EXPONENT_MASKS.get(array.dtype)
+    if exponent is None:
+        return _all(np.isfinite, array)
+    return _all(lambda block: block & exponent != exponent, array.view(np.uint16))
 
 
 def _all(test: Any, array: NDArray[Any]) -> bool:

@@ -13,6 +13,8 @@ from random import SystemRandom
 from typing import Any, Self
 
 from edge_pulse.codec import DEFAULT_MAX_BYTES, TensorSet
+from edge_pulse.codec.gpu import Mirror
+from edge_pulse.codec.threads import Background, usable_threads
 from edge_pulse.errors import EdgePulseError, StoreError
 from edge_pulse.events import emit
 from edge_pulse.limits import require_positive
@@ -47,7 +49,8 @@ class Publisher:
 
     `precision` is "exact", or "bf16" or "fp16" to round a copy of the weights. `keep_exact` and
     `allow_infinite` take tensor names or shell patterns. A device that is further behind than
-    `history` releases, or `history_bytes` of them, gets a snapshot.
+    `history` releases, or `history_bytes` of them, gets a snapshot. `keep_gpu_copy` spends GPU
+    memory on one copy of the published CUDA tensors, so that only their changes cross to the host.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class Publisher:
         history_bytes: int = History.max_bytes,
         max_release_bytes: int = DEFAULT_MAX_BYTES,
         chunk_bytes: int = CHUNK_BYTES,
+        keep_gpu_copy: bool = True,
     ) -> None:
         if chunk_bytes not in range(_LEAST_CHUNK_BYTES, MAX_CHUNK_BYTES + 1):
             raise EdgePulseError(
@@ -72,6 +76,7 @@ class Publisher:
             history=history, history_bytes=history_bytes, max_release_bytes=max_release_bytes
         )
         self._precision = Precision(precision, keep_exact, allow_infinite)
+        self._mirror = Mirror(keep_gpu_copy)
         self._max_release_bytes, self._chunk_bytes = max_release_bytes, int(chunk_bytes)
         self._channel, self._endpoint = checked_name("channel", channel), endpoint_of(broker)
         folder = path_of(fleet)
@@ -116,7 +121,8 @@ class Publisher:
         metadata: Mapping[str, Any] | None = None,
     ) -> Receipt:
         """Copy and store one release. It is on disk when this returns, and is sent afterwards."""
-        packed = pack(self._precision.prepare(weights), files or {}, metadata or {})
+        prepared = self._precision.prepare_marked(weights, self._mirror)
+        packed = pack(prepared, files or {}, metadata or {})
         size = sum(array.nbytes for array in packed.values())
         if size > self._max_release_bytes:
             raise EdgePulseError(
@@ -124,7 +130,7 @@ class Publisher:
                 "raise max_release_bytes here and on the devices"
             )
         with self._in_use():
-            entry = self._catalogue.add(lambda previous: TensorSet.copy_of(packed, like=previous))
+            entry = self._catalogue.add(lambda previous: _hashed_copy(packed, previous))
         if self._connection:
             self._connection.wake()
         return Receipt(entry.version, entry.digest.hex(), entry.patch_bytes)
@@ -145,6 +151,7 @@ class Publisher:
                 return
             self._is_closed = True
         atexit.unregister(self.close)
+        self._mirror.close()
         try:
             self._linger()
         finally:
@@ -226,6 +233,14 @@ class Publisher:
         connection.perform(sender.poll(time.monotonic(), connection.room))
         if self._flush_wanted and sender.finish(time.monotonic()) and connection.is_flushed:
             self._flushed.set()
+
+
+def _hashed_copy(tensors: Mapping[str, object], previous: TensorSet) -> TensorSet:
+    content = TensorSet.copy_of(tensors, like=previous)
+    with Background(usable_threads()) as background:
+        content.start_hashing(background)
+        background.finish()
+    return content
 
 
 def _lease_of(folder: Path, channel: str) -> FileLock:

@@ -39,12 +39,16 @@ def read_fields(reader: Reader, widths: Array) -> Array:
 
 def write_even_fields(values: Array, width: int) -> bytes:
     """Like `write_fields` with one width, in fewer steps."""
+    if width <= 1:
+        return np.packbits(values.astype(np.uint8) & 1, bitorder="little").tobytes() * width
     rows = values.view(np.uint8).reshape(values.size, values.itemsize)
     digits = np.unpackbits(rows, axis=1, count=width, bitorder="little")
     return np.packbits(digits, bitorder="little").tobytes()
 
 
 def read_even_fields(reader: Reader, count: int, width: int) -> Array:
+    if not width:
+        return np.zeros(count, np.uint64)
     packed = np.frombuffer(reader.take((count * width + 7) // 8), np.uint8)
     digits = np.unpackbits(packed, count=count * width, bitorder="little")
     if width == 1:

@@ -36,22 +36,28 @@ class FloatFormat:
         ranks: Array = counts ^ -(words >> self.sign_bit)
         return ranks
 
-    def fine_widths(self, ranks: Array, floors: Array) -> Array:
-        """Return how many low bits of each float its rank leaves out."""
+    def fine_widths(self, ranks: Array, floors: Array) -> tuple[Array, Array]:
+        """Return which floats may have low bits that their rank leaves out, and how many."""
         counts = _counts(ranks)
-        _, lengths = np.frexp(np.minimum(counts, 1 << self.mantissa_bits).astype(np.float64))
-        widths: Array = np.minimum(
-            (self.mantissa_bits + 1 - lengths).astype(ranks.dtype), floors - 1
+        fine = (counts < 1 << self.mantissa_bits).nonzero()[0]
+        counts = counts.take(fine)
+        _, lengths = np.frexp(counts.astype(np.float64))
+        widths = np.minimum(
+            (self.mantissa_bits + 1 - lengths).astype(ranks.dtype), floors.take(fine) - 1
         )
         widths[counts == 0] = self.sign_bit
-        return widths
+        return fine, widths
 
-    def words(self, ranks: Array, floors: Array, widths: Array, fine_bits: Array) -> Array:
+    def words(
+        self, ranks: Array, floors: Array, fine: Array, widths: Array, fine_bits: Array
+    ) -> Array:
         counts = _counts(ranks)
-        coarse = (counts << widths) + ((floors - 1 - widths) << self.mantissa_bits)
+        words: Array = counts + ((floors - 1) << self.mantissa_bits)
+        counts = counts.take(fine)
+        coarse = (counts << widths) + ((floors.take(fine) - 1 - widths) << self.mantissa_bits)
         coarse[counts == 0] = 0
-        signs = ranks >> (8 * ranks.itemsize - 1)
-        words: Array = coarse | fine_bits | signs << self.sign_bit
+        words[fine] = coarse | fine_bits
+        words |= ranks >> (8 * ranks.itemsize - 1) << self.sign_bit
         return words
 
 

@@ -6,6 +6,7 @@ rounds all four exactly, so every processor gets the same bits.
 
 import numpy as np
 
+from edge_pulse.codec import scan
 from edge_pulse.codec.changes import read_changes, write_changes
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.codec.wire import Reader, damaged, varint
@@ -34,19 +35,26 @@ def write_grid(old: Array | None, new: Array, columns: int, mantissa_bits: int) 
         old = np.zeros_like(new) if old is None else old
         indices = _indices(old, step)
         moves = (_indices(new, step) - indices).astype(np.int32)
-    moved = moves != 0
-    stride = max(int(np.gcd.reduce(moves[moved])), 1)
-    strides, moves = (moves // stride).view(np.uint32), moves.view(np.uint32)
-    flags, body = 0, write_changes(np.zeros_like(moves), strides, moved, columns, 0)
+    moved = (moves != 0).nonzero()[0]
+    steps = moves.take(moved)
+    stride = max(int(np.gcd.reduce(steps)), 1)
+    strides, moves = (steps // stride).view(np.uint32), moves.view(np.uint32)
+    from_zero = scan.Changes(moved, np.zeros_like(strides), strides)
+    flags, body = 0, write_changes(np.zeros_like(moves), from_zero, columns, 0)
     if stride > 1:
         flags, body = _STRIDED, varint(stride) + body
     if step != _smallest_magnitude(old):
         flags, body = flags | _STEP_SENT, step.tobytes() + body
     reached = _moved(indices, moves, step).view(new.dtype)
-    missed = reached != new
-    if missed.any():
-        flags, body = flags | _CORRECTED, body + write_changes(reached, new, missed, columns, 0)
+    missed = scan.changes(reached, new)
+    if missed.positions.size:
+        flags, body = flags | _CORRECTED, body + write_changes(reached, missed, columns, 0)
     return bytes([flags]) + body
+
+
+def is_on_grid(new: Array, mantissa_bits: int) -> bool:
+    with np.errstate(all="ignore"):
+        return mantissa_bits in MANTISSA_BITS and _find_step(None, new) is not None
 
 
 def read_grid(reader: Reader, block: Array, columns: int) -> None:

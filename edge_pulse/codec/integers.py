@@ -1,5 +1,7 @@
 """A run of unsigned integers of known length, as plain fields, a Rice code or a pcodec page."""
 
+import math
+
 import numpy as np
 from pcodec import ChunkConfig, DeltaSpec, ModeSpec, PagingSpec, wrapped
 
@@ -14,6 +16,8 @@ _PCODEC = 97
 
 _LEAST_PCODEC_COUNT = 160  # below this its table costs more than it saves
 _MOST_RICE_COUNT = 1024  # above this the table is nearly free
+_MOST_COUNTED_BITS = 8  # a histogram prices values this narrow
+_LEAST_PAGE_BITS = 8 * 24  # a page's table and coder states
 _PAGE_COUNT = 1 << 16  # keeps each call into pcodec near a millisecond
 _PCODEC_FORMAT = b"\x04\x01"
 # Classic mode without deltas. Other modes size buffers from the stream, so this byte is never
@@ -35,11 +39,21 @@ def write_integers(values: Array) -> bytes:
     best_bits, method = count * width, width
     if width > _MOST_FIELD_BITS:
         best_bits, method = count * (width + 1), _RICE + width - 1
+    # Against plain fields of several bits pcodec nearly always wins, so it needs no estimate.
+    most_counted = _PAGE_COUNT if width == 1 else _MOST_RICE_COUNT
+    is_counted = 0 < width <= _MOST_COUNTED_BITS and _LEAST_PCODEC_COUNT <= count <= most_counted
+    histogram = np.bincount(values.astype(np.intp)) if is_counted else None
     if width > 1 and count <= _MOST_RICE_COUNT:
-        rice_bits, low_bits = _best_rice(values, width)
+        rice_bits, low_bits = (
+            _best_rice(values, width) if histogram is None else _best_counted_rice(histogram)
+        )
         if rice_bits + 8 < best_bits:
             best_bits, method = rice_bits, _RICE + low_bits
-    if width and count >= _LEAST_PCODEC_COUNT and not _are_coin_flips(values, width):
+    if (
+        width
+        and count >= _LEAST_PCODEC_COUNT
+        and (histogram is None or _least_pcodec_bits(histogram, count) < best_bits)
+    ):
         pages = b"".join(
             _write_page(values[start : start + _PAGE_COUNT])
             for start in range(0, count, _PAGE_COUNT)
@@ -52,8 +66,26 @@ def write_integers(values: Array) -> bytes:
     return head + bits.write_rice(values.astype(np.uint64), method - _RICE)
 
 
-def _are_coin_flips(values: Array, width: int) -> bool:
-    return width == 1 and abs(int(np.count_nonzero(values)) / values.size - 0.5) < 0.04
+def _least_pcodec_bits(histogram: Array, count: int) -> float:
+    """Return the values' entropy plus a page's overhead, which costs far less than a trial."""
+    seen = histogram[histogram > 0]
+    return count * math.log2(count) - float((seen * np.log2(seen)).sum()) + _LEAST_PAGE_BITS
+
+
+def _rice_table() -> Array:
+    """Return the bits that a Rice code spends, by its low bits and by value."""
+    low_bits = np.arange(_MOST_COUNTED_BITS)[:, None]
+    quotients = np.arange(1 << _MOST_COUNTED_BITS) >> low_bits
+    escaped = bits.RICE_ESCAPE + _MOST_COUNTED_BITS - low_bits
+    return np.where(quotients < bits.RICE_ESCAPE, quotients, escaped) + low_bits + 1
+
+
+_RICE_BITS = _rice_table()
+
+
+def _best_counted_rice(histogram: Array) -> tuple[int, int]:
+    sizes = (_RICE_BITS[:, : histogram.size] @ histogram).tolist()
+    return min(sizes), sizes.index(min(sizes))
 
 
 def _best_rice(values: Array, width: int) -> tuple[int, int]:

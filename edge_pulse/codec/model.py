@@ -7,11 +7,13 @@ form a group, and each group is coded with its own statistics.
 
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
-from edge_pulse.codec import bits, scales
+from edge_pulse.codec import bits, scales, scan
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.codec.floats import FloatFormat
 from edge_pulse.codec.integers import read_integers, write_integers
@@ -24,8 +26,8 @@ _LEAST_MODELLED_SHORT_FLOATS = 192
 _LEAST_MODELLED_CHANGES = 24
 _LEAST_LEVELLED_CHANGES = 128
 _LEAST_SPARSE_WORDS = 1 << 17
-_MOST_SPARSE_SHARE = 0.03
-_SPARSE_OCTAVES = 5  # group the floats that change more often than about one time in 2 ** this
+MOST_SPARSE_SHARE = 0.03
+_SPARSE_OCTAVES = 4  # group the floats that change more often than about one time in 2 ** this
 
 _FLOOR_OCTAVES = 2  # the floor's spacing is a quarter to an eighth of the expected move
 _LEAST_EXCESS = -48
@@ -50,6 +52,25 @@ def _group_table() -> Array:
 
 
 _GROUP_OF_EXCESS = _group_table()
+_EVERY_LABEL = np.arange(_ZERO_GROUP + 2, dtype=np.uint8)
+
+
+def _float_labels(scale: Array | int, exponents: Array) -> Array:
+    labels: Array = _GROUP_OF_EXCESS.take(scale - _LEAST_EXCESS - 4 * exponents, mode="clip")
+    labels[exponents == 0] = _ZERO_GROUP
+    return labels
+
+
+@lru_cache(maxsize=64)
+def _labels_by_exponent(scale: int, top_exponent: int) -> Array:
+    return _float_labels(scale, np.arange(top_exponent + 1))
+
+
+class Groups(NamedTuple):
+    members: Array | None  # the rising positions of the words that are grouped, if not all are
+    order: Array  # indices of the members, group after group
+    sizes: dict[int, int]  # by label, for each group that has any
+    scale: Array  # by position, or one for all
 
 
 @dataclass
@@ -62,32 +83,29 @@ class Model:
     exponent_limit: int = 0
     levels: list[Levels | None] = field(default_factory=lambda: [None, None])
 
-    def groups(self, old: Array) -> tuple[dict[int, Array], Array]:
-        """Return the members of each group that has any, and their scales by position."""
+    def groups(self, old: Array) -> Groups:
         scale = self._scales(old.size)
         members = None
         if self.form and self.style == Style.SPARSE:
-            limit = self.exponent_limit << self.form.mantissa_bits
-            members = (self.form.magnitudes(old) < limit).nonzero()[0]
-            old = old.take(members)
-        if self.form:
-            exponents = self.form.exponents(old).astype(np.int16)
-            labels = _GROUP_OF_EXCESS.take(scale - _LEAST_EXCESS - 4 * exponents, mode="clip")
-            labels[exponents == 0] = _ZERO_GROUP
+            members, old = scan.small_floats(old, self.exponent_limit << self.form.mantissa_bits)
+        if self.form and scale.size == 1 and old.size > self.form.top_exponent:
+            by_exponent = _labels_by_exponent(int(scale[0]), self.form.top_exponent)
+            labels = by_exponent.take(self.form.exponents(old).astype(np.intp))
+        elif self.form:
+            labels = _float_labels(scale, self.form.exponents(old).astype(np.int16))
         else:
             excess = np.broadcast_to(scale - _INTEGER_SCALE_BIAS, old.shape)
             labels = _GROUP_OF_EXCESS.take(excess - _LEAST_EXCESS, mode="clip")
         order = labels.argsort(kind="stable")
-        edges = labels.take(order).searchsorted(np.arange(_ZERO_GROUP + 2, dtype=np.uint8))
-        if members is not None:
-            order = members.take(order)
+        edges = labels.searchsorted(_EVERY_LABEL, sorter=order)
         spans = enumerate(pairwise(edges.tolist()))
-        return {label: order[start:end] for label, (start, end) in spans if end > start}, scale
+        sizes = {label: end - start for label, (start, end) in spans if end > start}
+        return Groups(members, order, sizes, scale)
 
     def _scales(self, size: int) -> Array:
-        scale = np.full((1, 1), self.scale, np.int16)
+        scale = np.array([self.scale], np.int16)
         if not any(self.levels):
-            return scale.reshape(1)
+            return scale
         for levels, shape in zip(self.levels, ((-1, 1), (1, -1)), strict=True):
             if levels:
                 scale = scale + (levels.pitch * levels.steps).reshape(shape)
@@ -108,10 +126,12 @@ class Model:
 def floors_of(
     scale: Array, positions: Array, form: FloatFormat, word: np.dtype[np.generic]
 ) -> Array:
-    if scale.size > 1:
-        scale = scale.take(positions)
-    floors = np.minimum(np.maximum((scale >> 2) - _FLOOR_OCTAVES, 1), form.top_exponent)
-    return np.asarray(floors, word)
+    """Return the floor at each position. They are repeated, since NumPy is slower with a scalar."""
+    if scale.size == 1:
+        floor = min(max((int(scale[0]) >> 2) - _FLOOR_OCTAVES, 1), form.top_exponent)
+        return np.full(positions.size, floor, word)
+    floors = (scale.take(positions) >> 2) - _FLOOR_OCTAVES
+    return np.asarray(floors.clip(1, form.top_exponent), word)
 
 
 def read_model(reader: Reader, old: Array, columns: int, mantissa_bits: int) -> Model:
@@ -135,8 +155,8 @@ def read_model(reader: Reader, old: Array, columns: int, mantissa_bits: int) -> 
     return model
 
 
-def fit_model(old: Array, new: Array, positions: Array, columns: int, mantissa_bits: int) -> Model:
-    """Choose the model for a block that changed at `positions`."""
+def fit_model(old: Array, changes: scan.Changes, columns: int, mantissa_bits: int) -> Model:
+    positions, before, after = changes
     count = positions.size
     levelled = 1 < columns < old.size and count >= _LEAST_LEVELLED_CHANGES
     short = mantissa_bits and old.itemsize == 2
@@ -144,7 +164,6 @@ def fit_model(old: Array, new: Array, positions: Array, columns: int, mantissa_b
     too_few = old.size < least_words or count < _LEAST_MODELLED_CHANGES
     if too_few or not (mantissa_bits or levelled):
         return Model(Style.PLAIN, columns)
-    before, after = old.take(positions), new.take(positions)
     moved = scales.distances(before, after, mantissa_bits)
     mean = float(moved.sum(dtype=np.float64)) / old.size
     model = Model(Style.FULL, columns)
@@ -153,7 +172,7 @@ def fit_model(old: Array, new: Array, positions: Array, columns: int, mantissa_b
         idle_bits = model.idle_bits = (used & -used).bit_length() - 1
         model.form = FloatFormat(mantissa_bits, 8 * old.itemsize - 1)
         model.scale = max(scales.float_scale(mean, model.form) - 4 * idle_bits, 0)
-        if old.size >= _LEAST_SPARSE_WORDS and count < _MOST_SPARSE_SHARE * old.size:
+        if old.size >= _LEAST_SPARSE_WORDS and count < MOST_SPARSE_SHARE * old.size:
             model.style = Style.SPARSE
             model.exponent_limit = min(model.scale // 4 + _SPARSE_OCTAVES, model.form.top_exponent)
             return model

@@ -2,22 +2,28 @@
 
 import io
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 
+from edge_pulse.codec import gpu
 from edge_pulse.codec.blocks import Mode, read_blocks, write_blocks
 from edge_pulse.codec.directory import Entry, read_directory, write_directory
 from edge_pulse.codec.dtypes import Array
-from edge_pulse.codec.tensors import MAX_TENSORS, TensorSet
+from edge_pulse.codec.tensors import MAX_TENSORS, Hashes, TensorSet, bytes_of, full_hash
+from edge_pulse.codec.threads import Background, usable_threads
+from edge_pulse.codec.twins import Twins
 from edge_pulse.codec.wire import Bytes, Reader, damaged, varint
 from edge_pulse.errors import NoMemoryError, PatchError, TooLargeError
 
 DEFAULT_MAX_BYTES = 4 << 30
 
 _MAGIC = 0xED
-_VERSION = 1
+_VERSION = 2
+_MOST_VERSION_1_BYTES = 1 << 20  # a base this small has no use for what version 2 adds
 _BASE_CHECK_BYTES = 4
 _RESULT_CHECK_BYTES = 16
+_HEADER_BYTES = 2 + _BASE_CHECK_BYTES + _RESULT_CHECK_BYTES
 _MODES = 16
 
 
@@ -26,7 +32,7 @@ def encode_patch(old: Mapping[str, object], new: Mapping[str, object]) -> bytes:
 
     Values are NumPy arrays or scalars, or torch tensors on any device.
     """
-    return encode(TensorSet(old), TensorSet(new))
+    return encode(*gpu.on_host(old, new), threads=usable_threads())
 
 
 def apply_patch(
@@ -37,45 +43,53 @@ def apply_patch(
     Raises PatchError if the patch is damaged, was made for another base, or would give more than
     `max_bytes` of tensors.
     """
-    new, unshared = _decode(TensorSet(old), patch, max_bytes)
+    new, unshared = _decode(TensorSet(old), patch, max_bytes, usable_threads())
     return {name: unshared[name] if name in unshared else new[name].copy() for name in new}
 
 
-def encode(old: TensorSet, new: TensorSet) -> bytes:
+def encode(old: TensorSet, new: TensorSet, *, threads: int = 1) -> bytes:
     """Return the patch from `old` to `new`. The same sets always give the same bytes."""
     # A join would hold the patch twice, and a growing buffer is copied with the GIL held.
     # Reserved pages cost nothing until they are written.
     out = io.BytesIO(bytes(new.nbytes))
-    out.write(bytes([_MAGIC, _VERSION]))
-    out.write(old.digest[:_BASE_CHECK_BYTES] + new.digest[:_RESULT_CHECK_BYTES])
-    out.write(write_directory(old, new))
-    sources = {old.hash_of(name): (Mode.SAME_AS_BASE, index) for index, name in enumerate(old)}
-    skipped = 0
-    for index, (name, array) in enumerate(new.items()):
-        content = new.hash_of(name)
-        if not array.size or (name in old and old.hash_of(name) == content):
-            skipped += 1
-            continue
-        if content in sources:
-            mode, source = sources[content]
-            out.write(varint(skipped * _MODES + mode) + varint(source))
-        else:
-            sources[content] = Mode.SAME_AS_EARLIER, index
-            for mode, body in write_blocks(old.get(name), array):
-                out.write(varint(skipped * _MODES + mode))
-                out.write(body)
-                skipped = 0
+    out.write(bytes(_HEADER_BYTES) + write_directory(old, new))
+    version = 1 if old.nbytes <= _MOST_VERSION_1_BYTES else _VERSION
+    changed = {name for name in new if new[name].size and not new.keeps(name, old)}
+    with Background(threads) as background:
+        new.start_hashing(background)
+        background.start(partial(_base_check, old, version), old.nbytes)
+        twins = Twins(old, new)
         skipped = 0
+        for index, (name, array) in enumerate(new.items()):
+            if name not in changed:
+                skipped += 1
+            elif twin := twins.find_or_add(name, index):
+                out.write(varint(skipped * _MODES + twin.mode) + varint(twin.number))
+                skipped = 0
+            else:
+                for mode, body in write_blocks(old.get(name), array):
+                    out.write(varint(skipped * _MODES + mode))
+                    out.write(body)
+                    skipped = 0
+        background.finish()
     out.truncate()
+    out.seek(0)
+    out.write(bytes([_MAGIC, version]) + _base_check(old, version))
+    out.write(new.digest[:_RESULT_CHECK_BYTES])
     return out.getvalue()
 
 
 def decode(old: TensorSet, patch: Bytes, *, max_bytes: int = DEFAULT_MAX_BYTES) -> TensorSet:
-    """Return the verified result of a patch. It shares its unchanged tensors with `old`."""
-    return _decode(old, patch, max_bytes)[0]
+    """Return the verified result of a patch. It shares its unchanged tensors with `old`.
+
+    It uses one thread, which leaves a device's other cores to its control loop.
+    """
+    return _decode(old, patch, max_bytes, threads=1)[0]
 
 
-def _decode(old: TensorSet, patch: Bytes, max_bytes: int) -> tuple[TensorSet, dict[str, Array]]:
+def _decode(
+    old: TensorSet, patch: Bytes, max_bytes: int, threads: int
+) -> tuple[TensorSet, dict[str, Array]]:
     """Return the result, and writable views of the arrays that were allocated for it."""
     if not isinstance(patch, Bytes):
         raise PatchError(f"got a {type(patch).__name__} for a patch; pass encode_patch's bytes")
@@ -89,7 +103,9 @@ def _decode(old: TensorSet, patch: Bytes, max_bytes: int) -> tuple[TensorSet, di
             f"{max_bytes}; raise max_bytes if that size is expected"
         )
     try:
-        new, allocated = _read_records(reader, old, entries)
+        with Background(threads) as background:
+            new, allocated = _read_records(reader, old, entries, background)
+            background.finish()
     except MemoryError:
         raise NoMemoryError(
             f"the patch is too large: there is no memory for its {claimed_bytes} bytes"
@@ -99,16 +115,21 @@ def _decode(old: TensorSet, patch: Bytes, max_bytes: int) -> tuple[TensorSet, di
     return new, allocated
 
 
+def _base_check(old: TensorSet, version: int) -> bytes:
+    """The check only explains a failure, which the result's digest would catch in any case."""
+    return (old.digest if version == 1 else old.checksum)[:_BASE_CHECK_BYTES]
+
+
 def _read_header(reader: Reader, old: TensorSet) -> bytes:
     magic, version = reader.take(2)
     if magic != _MAGIC or not version:
         raise damaged("it does not start like a patch")
     if version > _VERSION:
         raise PatchError(
-            f"the patch has the newer format {version}, and this edge-pulse reads {_VERSION}; "
-            "upgrade edge-pulse"
+            f"the patch has the newer format {version}, and this edge-pulse reads up to "
+            f"{_VERSION}; upgrade edge-pulse"
         )
-    if reader.take(_BASE_CHECK_BYTES) != old.digest[:_BASE_CHECK_BYTES]:
+    if reader.take(_BASE_CHECK_BYTES) != _base_check(old, version):
         raise PatchError(
             "the patch was made for another base; apply it to the tensors that it was encoded "
             "from, or use a snapshot"
@@ -117,12 +138,12 @@ def _read_header(reader: Reader, old: TensorSet) -> bytes:
 
 
 def _read_records(
-    reader: Reader, old: TensorSet, entries: dict[str, Entry]
+    reader: Reader, old: TensorSet, entries: dict[str, Entry], background: Background
 ) -> tuple[TensorSet, dict[str, Array]]:
     names, old_names = list(entries), list(old)
     allocated: dict[str, Array] = {}
     arrays: dict[str, Array] = {}
-    from_base: dict[str, str] = {}
+    hashes: dict[str, Hashes] = {}
     index = -1
     while not reader.at_end:
         skipped, mode = divmod(reader.varint(MAX_TENSORS * _MODES), _MODES)
@@ -132,27 +153,29 @@ def _read_records(
         name = names[index]
         entry = entries[name]
         if mode == Mode.SAME_AS_BASE:
-            from_base[name] = old_names[reader.varint(len(old) - 1)]
-            arrays[name] = _reinterpret(old[from_base[name]], entry)
+            source = old_names[reader.varint(len(old) - 1)]
+            arrays[name], hashes[name] = _reinterpret(old[source], entry), old.hashes[source]
         elif mode == Mode.SAME_AS_EARLIER:
-            arrays[name] = _reinterpret(allocated.get(names[reader.varint(index - 1)]), entry)
+            source = names[reader.varint(index - 1)]
+            arrays[name], hashes[name] = _reinterpret(allocated.get(source), entry), hashes[source]
         else:
             arrays[name] = allocated[name] = np.empty(entry.shape, entry.layout.dtype)
             read_blocks(reader, mode, old.get(name), arrays[name])
+            hashes[name] = Hashes()
+            background.start(partial(full_hash, arrays[name], hashes[name]), entry.nbytes)
     for name, entry in entries.items():
         if not entry.nbytes:
             arrays[name] = np.empty(entry.shape, entry.layout.dtype)
         elif name not in arrays:
-            from_base[name] = name
-            arrays[name] = _reinterpret(old.get(name), entry)
-    new = TensorSet(arrays)
-    for name, old_name in from_base.items():
-        if Entry.of(old[old_name]) == entries[name]:
-            new.share(name, old, old_name)
-    return new, allocated
+            arrays[name], hashes[name] = _reinterpret(old.get(name), entry), old.hashes[name]
+            if hashes[name].full is None:
+                background.start(partial(full_hash, arrays[name], hashes[name]), entry.nbytes)
+    return TensorSet.with_hashes(arrays, hashes), allocated
 
 
 def _reinterpret(source: Array | None, entry: Entry) -> Array:
     if source is None or source.nbytes != entry.nbytes:
         raise damaged("a tensor has no source of its size")
-    return source.reshape(-1).view(np.uint8).view(entry.layout.dtype).reshape(entry.shape)
+    if Entry.of(source) == entry:
+        return source
+    return bytes_of(source).view(entry.layout.dtype).reshape(entry.shape)

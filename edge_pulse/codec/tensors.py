@@ -2,20 +2,27 @@
 
 import struct
 import sys
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from blake3 import blake3
 
-from edge_pulse.codec.dtypes import BY_DTYPE, Array, words_of
+from edge_pulse.codec.dtypes import BY_DTYPE, Array
+from edge_pulse.codec.threads import Background
 from edge_pulse.errors import EdgePulseError
 
 MAX_TENSORS = 65_536
 MAX_NAME_BYTES = 1024
-_COMPARE_WORDS = 1 << 18
+_COMPARE_BYTES = 1 << 17
+_SUMMED_BYTES = 1 << 14
+
+
+class Given(np.ndarray[Any, Any]):
+    """Marks an array that nobody will write to again, which `TensorSet.copy_of` need not copy."""
 
 
 def to_array(name: str, value: object) -> Array:
@@ -73,14 +80,42 @@ def _checked_names(tensors: Mapping[str, object]) -> list[str]:
     return sorted(tensors)
 
 
-def _same_tensor(a: Array, b: Array) -> bool:
-    if a.dtype != b.dtype or a.shape != b.shape:
+def bytes_of(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _same_bytes(a: Array, b: Array) -> bool:
+    if a.nbytes != b.nbytes:
         return False
-    left, right = words_of(a), words_of(b)
+    left, right = bytes_of(a), bytes_of(b)
     return all(
-        (left[start : start + _COMPARE_WORDS] == right[start : start + _COMPARE_WORDS]).all()
-        for start in range(0, left.size, _COMPARE_WORDS)
+        (left[start : start + _COMPARE_BYTES] == right[start : start + _COMPARE_BYTES]).all()
+        for start in range(0, left.size, _COMPARE_BYTES)
     )
+
+
+def _same_tensor(a: Array, b: Array) -> bool:
+    return a.dtype == b.dtype and a.shape == b.shape and (a is b or _same_bytes(a, b))
+
+
+@dataclass
+class Hashes:
+    """What is known of some bytes. Every tensor that has those bytes may share one of these."""
+
+    full: bytes | None = None
+    quick: bytes | None = None
+
+
+def full_hash(array: Array, known: Hashes) -> bytes:
+    known.full = known.full or blake3(bytes_of(array).data).digest()
+    return known.full
+
+
+def _quick_hash(array: Array) -> bytes:
+    data = bytes_of(array)
+    whole = data.size - data.size % _SUMMED_BYTES
+    sums = data[:whole].view("<u8").reshape(-1, _SUMMED_BYTES // 8).sum(axis=1)
+    return blake3(sums.tobytes() + data[whole:].tobytes()).digest()
 
 
 class TensorSet(Mapping[str, Array]):
@@ -92,52 +127,79 @@ class TensorSet(Mapping[str, Array]):
 
     def __init__(self, tensors: Mapping[str, object]) -> None:
         self._arrays: dict[str, Array] = {}
-        self._hashes: dict[str, bytes] = {}
+        self.hashes: dict[str, Hashes] = {}
         for name in _checked_names(tensors):
-            array = np.asarray(to_array(name, tensors[name]), order="C").view()
-            array.flags.writeable = False
+            array = np.asarray(to_array(name, tensors[name]), order="C")
+            if array.flags.writeable:
+                array = array.view()
+                array.flags.writeable = False
             self._arrays[name] = array
-            if isinstance(tensors, TensorSet):
-                self.share(name, tensors, name)
+            self.hashes[name] = tensors.hashes[name] if isinstance(tensors, TensorSet) else Hashes()
+
+    @classmethod
+    def with_hashes(cls, arrays: Mapping[str, Array], hashes: Mapping[str, Hashes]) -> "TensorSet":
+        """Take the arrays over, with the hashes that some of them have already."""
+        result = cls(arrays)
+        result.hashes.update(hashes)
+        return result
 
     @classmethod
     def copy_of(cls, tensors: Mapping[str, object], like: "TensorSet | None" = None) -> "TensorSet":
         """Copy the tensors, except those that `like` holds bit for bit under the same name."""
         like = like or EMPTY
-        arrays, shared = {}, []
+        arrays, hashes = {}, {}
         for name in _checked_names(tensors):
-            source = to_array(name, tensors[name])
+            value = tensors[name]
+            source, is_given = to_array(name, value), isinstance(value, Given)
             array = np.asarray(source, order="C")
             if name in like and _same_tensor(array, like[name]):
-                shared.append(name)
-                arrays[name] = like[name]
+                arrays[name], hashes[name] = like[name], like.hashes[name]
             else:
-                arrays[name] = array.copy() if array is source else array
-        result = cls(arrays)
-        for name in shared:
-            result.share(name, like, name)
-        return result
+                arrays[name] = array.copy() if array is source and not is_given else array
+        return cls.with_hashes(arrays, hashes)
 
-    def share(self, name: str, source: "TensorSet", source_name: str) -> None:
-        """While building a set: reuse the array and hash of an identical tensor of `source`."""
-        self._arrays[name] = source[source_name]
-        if source_name in source._hashes:
-            self._hashes[name] = source._hashes[source_name]
+    def start_hashing(self, background: Background) -> None:
+        for name, array in self._arrays.items():
+            if self.hashes[name].full is None:
+                background.start(partial(self.hash_of, name), array.nbytes)
 
     def hash_of(self, name: str) -> bytes:
         """Return the BLAKE3 hash of one tensor's bytes."""
-        if name not in self._hashes:
-            self._hashes[name] = blake3(self[name].reshape(-1).view(np.uint8).data).digest()
-        return self._hashes[name]
+        return full_hash(self[name], self.hashes[name])
+
+    def keeps(self, name: str, old: "TensorSet") -> bool:
+        """Return whether a tensor has the bytes of its namesake. If so, one hash serves both."""
+        if name not in old:
+            return False
+        ours, theirs = self.hashes[name], old.hashes[name]
+        if ours.full and theirs.full:
+            return ours.full == theirs.full
+        if ours is not theirs and not _same_bytes(self[name], old[name]):
+            return False
+        self.hashes[name] = old.hashes[name] = ours if ours.full else theirs
+        return True
 
     @cached_property
     def digest(self) -> bytes:
         """32 bytes that cover every name, dtype, shape and value."""
+        return self._combined(self.hash_of)
+
+    @cached_property
+    def checksum(self) -> bytes:
+        """Like the digest and several times faster, but proof only against accidents."""
+        return self._combined(self._quick_hash_of)
+
+    def _quick_hash_of(self, name: str) -> bytes:
+        hashes = self.hashes[name]
+        hashes.quick = hashes.quick or _quick_hash(self[name])
+        return hashes.quick
+
+    def _combined(self, hash_of: Callable[[str], bytes]) -> bytes:
         hasher = blake3(b"edge-pulse tensors 1")
         for name, array in self._arrays.items():
             text, code = name.encode(), BY_DTYPE[array.dtype].code
             fields = struct.pack(f"<HBB{array.ndim}Q", len(text), code, array.ndim, *array.shape)
-            hasher.update(fields + text + self.hash_of(name))
+            hasher.update(fields + text + hash_of(name))
         return hasher.digest()
 
     @cached_property

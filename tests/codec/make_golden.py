@@ -1,4 +1,4 @@
-"""Write tests/golden/patch_v1.json. Run it only to add a case: old patches must decode for ever."""
+"""Write tests/golden/patch_v*.json. Run it only to add a case: old patches must decode for ever."""
 
 import base64
 import json
@@ -9,7 +9,7 @@ import numpy as np
 
 from edge_pulse.codec import EMPTY, TensorSet, encode
 
-GOLDEN = Path(__file__).parent.parent / "golden" / "patch_v1.json"
+GOLDEN = Path(__file__).parent.parent / "golden"
 
 
 def cases():
@@ -54,19 +54,26 @@ def cases():
     yield "unchanged block", *pair(ones, np.r_[ones[:-1], 5], "i1")
     on_grid = [np.rint(x / 0.01).astype("f4") * np.float32(0.0123) for x in (weights, moved)]
     yield "grid", *pair(*on_grid, "f4")
+    cycle = np.resize(weights.ravel()[:61] * 4.0 ** -(np.arange(61) % 7), (1 << 19) + 9)
+    nudged = cycle + (rng.random(cycle.size) < 0.0005) * rng.normal(0, 1e-5, cycle.size)
+    yield "joined", *pair(cycle, nudged, ml_dtypes.bfloat16)
 
 
 def main():
-    golden = json.loads(GOLDEN.read_text()) if GOLDEN.exists() else {}
+    known = {name for path in GOLDEN.glob("patch_v*.json") for name in json.loads(path.read_text())}
     for name, old, new in cases():
+        if name in known:
+            continue
         old, new = TensorSet(old), TensorSet(new)
-        case = {
+        patch = encode(old, new)
+        path = GOLDEN / f"patch_v{patch[1]}.json"
+        golden = json.loads(path.read_text()) if path.exists() else {}
+        golden[name] = {
             "base": base64.b64encode(encode(EMPTY, old)).decode(),
-            "patch": base64.b64encode(encode(old, new)).decode(),
+            "patch": base64.b64encode(patch).decode(),
             "digest": new.digest.hex(),
         }
-        golden.setdefault(name, case)
-    GOLDEN.write_text(json.dumps(golden, indent=1) + "\n")
+        path.write_text(json.dumps(golden, indent=1) + "\n")
 
 
 if __name__ == "__main__":

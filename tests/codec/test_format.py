@@ -15,7 +15,11 @@ from edge_pulse.codec.directory import read_directory
 from edge_pulse.codec.wire import Reader, varint
 from edge_pulse.errors import PatchError
 
-GOLDEN = json.loads((Path(__file__).parent.parent / "golden" / "patch_v1.json").read_text())
+GOLDEN = {
+    name: case
+    for path in sorted((Path(__file__).parent.parent / "golden").glob("patch_v*.json"))
+    for name, case in json.loads(path.read_text()).items()
+}
 HEADER = encode_patch({}, {})[:22]
 UINT8, FLOAT32 = 1, 10
 
@@ -61,6 +65,7 @@ def test_golden_patches_decode(name):
         ("sparse", Mode.CHANGES),
         ("unchanged block", Mode.UNCHANGED),
         ("grid", Mode.GRID),
+        ("joined", Mode.JOINED),
     ],
 )
 def test_golden_patches_use_the_mode_that_they_stand_for(name, mode):
@@ -98,8 +103,8 @@ def test_each_cause_has_its_own_message():
     patch = encode_patch(old, new)
     with pytest.raises(PatchError, match="another base"):
         apply_patch(new, patch)
-    with pytest.raises(PatchError, match="newer format 2"):
-        apply_patch(old, patch[:1] + b"\x02" + patch[2:])
+    with pytest.raises(PatchError, match="newer format 3"):
+        apply_patch(old, patch[:1] + b"\x03" + patch[2:])
     with pytest.raises(PatchError, match="damaged"):
         apply_patch(old, b"PK" + patch[2:])
     with pytest.raises(PatchError, match=r"too large.* 80 bytes.* 79"):

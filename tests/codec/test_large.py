@@ -1,0 +1,163 @@
+"""What only large tensors meet: joined blocks, the checksum of the base, and threads."""
+
+import subprocess
+import sys
+import threading
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from edge_pulse.codec import TensorSet, apply_patch, decode, encode, encode_patch, scan, tensors
+from edge_pulse.codec import patch as patch_module
+from edge_pulse.codec.blocks import BLOCK_WORDS, Mode
+from edge_pulse.errors import PatchError
+
+BF16 = np.dtype(ml_dtypes.bfloat16)
+FIRST_RECORD = 23
+
+
+def sparse_update(dtype=BF16, shape=(2 * BLOCK_WORDS + 3,), seed=0):
+    rng = np.random.default_rng(seed)
+    old = rng.normal(0, 0.03, shape) * 10.0 ** rng.integers(-4, 1, shape)
+    new = old + (rng.random(shape) < 0.01) * rng.normal(0, 1e-4, shape)
+    new.flat[[0, -1]] = -0.0, np.nan
+    return old.astype(dtype), new.astype(dtype)
+
+
+def checked_patch(old, new):
+    patch = encode_patch({"w": old}, {"w": new})
+    assert apply_patch({"w": old}, patch)["w"].tobytes() == new.tobytes()
+    return patch
+
+
+@pytest.fixture
+def idle_cores(monkeypatch):
+    monkeypatch.setattr(patch_module, "usable_threads", lambda: 3)
+
+
+@pytest.fixture
+def hashed(monkeypatch):
+    """The size and the thread of each hashing of a large tensor."""
+    calls, blake3 = [], tensors.blake3
+
+    def noting(data):
+        if len(data) > BLOCK_WORDS:
+            calls.append((len(data), threading.current_thread()))
+        return blake3(data)
+
+    monkeypatch.setattr(tensors, "blake3", noting)
+    return calls
+
+
+@pytest.mark.parametrize("dtype", [BF16, "f2", "f4", ">f4", "f8", "c8"], ids=str)
+@pytest.mark.parametrize("shape", [(BLOCK_WORDS + 1,), (4 * BLOCK_WORDS + 7,), (1201, 999)])
+def test_sparse_blocks_are_joined_and_exact(dtype, shape):
+    patch = checked_patch(*sparse_update(dtype, shape))
+    assert (patch[1], patch[FIRST_RECORD]) == (2, Mode.JOINED)
+
+
+def test_a_busy_block_is_not_joined_to_quiet_ones():
+    old, new = sparse_update()
+    new[:20_000] = 1
+    assert checked_patch(old, new)[FIRST_RECORD] == Mode.CHANGES
+
+
+def test_a_large_grid_keeps_its_coding():
+    rng = np.random.default_rng(0)
+    old = rng.integers(-300, 300, 2 * BLOCK_WORDS)
+    new = old + (rng.random(old.size) < 0.01)
+    patch = checked_patch(*(steps.astype("f4") * np.float32(0.0123) for steps in (old, new)))
+    assert patch[FIRST_RECORD] == Mode.GRID
+
+
+@pytest.mark.parametrize("count", [0, 4, 5])
+def test_a_wrong_count_of_joined_blocks_is_refused(count):
+    old, new = sparse_update()
+    patch = bytearray(checked_patch(old, new))
+    patch[FIRST_RECORD + 1] = count
+    with pytest.raises(PatchError, match="damaged"):
+        apply_patch({"w": old}, patch)
+
+
+@pytest.mark.parametrize("position", [0, 77_777, -1])
+def test_one_wrong_bit_in_a_large_base_is_named(position):
+    old, new = sparse_update()
+    patch = checked_patch(old, new)
+    old.view("u2")[position] ^= 1
+    with pytest.raises(PatchError, match="another base"):
+        apply_patch({"w": old}, patch)
+
+
+def test_a_base_that_fools_the_checksum_is_still_refused():
+    old, new = sparse_update()
+    patch = checked_patch(old, new)
+    old[[8, 12]] = old[[12, 8]]
+    with pytest.raises(PatchError, match="damaged"):
+        apply_patch({"w": old}, patch)
+
+
+@pytest.mark.parametrize("dtype", ["u2", "u4", "u8"])
+@pytest.mark.parametrize("size", [1, 13, 300_001])
+def test_scans_match_plain_comparisons(dtype, size):
+    rng = np.random.default_rng(0)
+    old = rng.integers(0, np.iinfo(dtype).max, size + 1, dtype)[1:]  # not aligned to 8 bytes
+    new = old ^ (rng.random(size) < 0.3).astype(dtype)
+    for found, plain in zip(scan.few_changes(old, new, size), scan.changes(old, new), strict=True):
+        assert np.array_equal(found, plain)
+    limit = np.iinfo(dtype).max // 20
+    positions, words = scan.small_floats(old, limit)
+    assert np.array_equal(positions, (old << 1 >> 1 < limit).nonzero()[0])
+    assert np.array_equal(words, old[positions])
+
+
+def test_tensors_that_only_look_alike_are_not_taken_for_twins():
+    old, _ = sparse_update()
+    near = old.copy()
+    near[1] = 5
+    base, new = {"a": old}, {"a": near, "b": old, "c": near, "d": -near}
+    patch = encode_patch(base, new)
+    assert TensorSet(apply_patch(base, patch)) == TensorSet(new)
+    assert len(patch) < len(encode_patch({}, {"d": -near})) + 1000
+
+
+def test_threads_change_no_byte_and_end_with_the_call(idle_cores):
+    pairs = {f"w{seed}": sparse_update(seed=seed) for seed in range(4)}
+    old, new = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
+    before = set(threading.enumerate())
+    patch = encode_patch(old, new)
+    assert patch == encode(TensorSet(old), TensorSet(new))
+    assert TensorSet(apply_patch(old, patch)) == TensorSet(new)
+    with pytest.raises(PatchError, match="damaged"):
+        apply_patch(old, patch[:-9])
+    assert set(threading.enumerate()) <= before
+
+
+def test_an_unchanged_tensor_is_hashed_once(hashed):
+    frozen, _ = sparse_update()
+    encode_patch({"frozen": frozen}, {"frozen": frozen.copy()})
+    assert len(hashed) == 1
+
+
+def test_a_device_hashes_only_what_changed_and_on_its_own_thread(idle_cores, hashed):
+    (old, new), (frozen, _) = sparse_update(), sparse_update(shape=(BLOCK_WORDS,))
+    base = TensorSet({"w": old, "frozen": frozen})
+    patch = encode(base, TensorSet({"w": new, "frozen": frozen}))
+    hashed.clear()
+    decode(base, patch)
+    assert hashed == [(new.nbytes, threading.current_thread())]
+
+
+def test_encoding_works_after_a_fork_and_at_exit():
+    script = """
+import atexit, os, numpy as np
+from edge_pulse.codec import EMPTY, TensorSet, encode
+def patch():
+    return encode(EMPTY, TensorSet({"w": np.arange(1 << 18)}), threads=3)
+first = patch()
+if os.fork() == 0:
+    os._exit(patch() != first)
+atexit.register(lambda: print(os.wait()[1], patch() == first))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
+    assert done.stdout.split() == [b"0", b"True"], done.stderr
