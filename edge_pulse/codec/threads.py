@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Self
 
 MOST_THREADS = 4
@@ -13,17 +12,8 @@ Task = Callable[[], object]
 
 
 def usable_threads() -> int:
-    """Return how many threads are worth using now. On busy cores a second one only adds waits."""
-    cores = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-    return max(min(allowed, cores - _other_runnable_threads(), MOST_THREADS), 1)
-
-
-def _other_runnable_threads() -> int:
-    try:
-        return int(Path("/proc/loadavg").read_bytes().split()[3].partition(b"/")[0]) - 1
-    except (OSError, ValueError, IndexError):
-        return 0
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MOST_THREADS)
 
 
 class Background:
