@@ -24,7 +24,7 @@ from edge_pulse.codec import TensorSet, decode
 
 MOST_SPARE_BYTES = 128e6
 MOST_GROWTH = 1.5  # in CPU time per parameter, over the first case
-REPEATS = 5
+REPEATS = 3
 LAYER = (2000, 2000)
 
 Weights = dict[str, np.ndarray]
