@@ -26,7 +26,7 @@ def error_plot(tradeoffs: dict[str, list[Point]]) -> bytes:
     def draw(axes: Axes, points: list[Point]) -> None:
         # Exact at every update has no error, and so no place on a logarithmic axis.
         axes.axvline(points[0].bytes_per_update, color="#d55e00", linestyle=":", linewidth=1)
-        _draw_series(axes, points[1:], lambda point: point.mean_error)
+        _draw_series(axes, points[1:], lambda point: point.mean_error, rises=False)
         axes.set_yscale("log")
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
@@ -42,7 +42,7 @@ def return_plot(tradeoffs: dict[str, list[Point]]) -> bytes:
             change = return_change_percent(point, points[0])
             colour = _COLOURS[_series_of(point)]
             axes.errorbar(point.bytes_per_update, change.mean, change.margin, color=colour, lw=0.8)
-        _draw_series(axes, run, lambda point: return_change_percent(point, points[0]).mean)
+        _draw_series(axes, run, lambda p: return_change_percent(p, points[0]).mean, rises=True)
 
     return _panels(tradeoffs, draw, "return against the training policy, %")
 
@@ -68,20 +68,24 @@ def _panels(
     return svg.getvalue()
 
 
-def _draw_series(axes: Axes, points: list[Point], y_of: Callable[[Point], float]) -> None:
+def _draw_series(
+    axes: Axes, points: list[Point], y_of: Callable[[Point], float], rises: bool
+) -> None:
     for name, colour in _COLOURS.items():
         series = [point for point in points if _series_of(point) == name]
         if not series:
             continue
         xs, ys = [point.bytes_per_update for point in series], list(map(y_of, series))
         axes.plot(xs, ys, "o-" if name == _BUDGET else "s--", color=colour, label=name, ms=4)
+        is_left = name == _BUDGET
+        offset = (-3 if is_left else 4, 4 if is_left == rises else -10)  # Clear of the line.
         for point, x, y in zip(series, xs, ys, strict=True):
             axes.annotate(
                 str(point.max_error or point.every),
                 (x, y),
-                xytext=(-3, -10) if name == _BUDGET else (4, 4),
+                xytext=offset,
                 textcoords="offset points",
-                horizontalalignment="right" if name == _BUDGET else "left",
+                horizontalalignment="right" if is_left else "left",
                 color=colour,
                 fontsize=8,
             )
