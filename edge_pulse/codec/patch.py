@@ -44,17 +44,20 @@ def apply_patch(
     `max_bytes` of tensors.
     """
     new, unshared = _decode(TensorSet(old), patch, max_bytes, usable_threads())
-    return {name: unshared[name] if name in unshared else new[name].copy() for name in new}
+    try:
+        return {name: unshared[name] if name in unshared else new[name].copy() for name in new}
+    except MemoryError:
+        raise NoMemoryError(f"there is no memory for the result's {new.nbytes} bytes") from None
 
 
 def encode(old: TensorSet, new: TensorSet, *, threads: int = 1) -> bytes:
     """Return the patch from `old` to `new`. The same sets always give the same bytes."""
+    changed = {name for name in new if new[name].size and not new.keeps(name, old)}
     # A join would hold the patch twice, and a growing buffer is copied with the GIL held.
     # Reserved pages cost nothing until they are written.
-    out = io.BytesIO(bytes(new.nbytes))
+    out = io.BytesIO(bytes(sum(new[name].nbytes for name in changed)))
     out.write(bytes(_HEADER_BYTES) + write_directory(old, new))
     version = 1 if old.nbytes <= _MOST_VERSION_1_BYTES else _VERSION
-    changed = {name for name in new if new[name].size and not new.keeps(name, old)}
     with Background(threads) as background:
         new.start_hashing(background)
         background.start(partial(_base_check, old, version), old.nbytes)

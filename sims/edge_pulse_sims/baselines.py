@@ -16,6 +16,7 @@ Weights = Mapping[str, NDArray[Any]]
 _Bytes = NDArray[np.uint8]
 
 ZSTD_LEVEL = 3  # zstd's default
+_XOR_LEVEL = 1  # faster than level 3, and smaller on byte planes
 
 
 def dense_bytes(weights: Weights) -> int:
@@ -57,7 +58,7 @@ def apply_dense_patch(old: Weights, patch: bytes) -> Weights:
 
 
 def dense_zstd_patch(old: Weights, new: Weights) -> bytes:
-    return _compress([(_bytes_of(new[name]) for name in old)], dense_bytes(new))
+    return _compress([(_bytes_of(new[name]) for name in old)], dense_bytes(new), ZSTD_LEVEL)
 
 
 def apply_dense_zstd_patch(old: Weights, patch: bytes) -> Weights:
@@ -65,7 +66,9 @@ def apply_dense_zstd_patch(old: Weights, patch: bytes) -> Weights:
 
 
 def xor_patch(old: Weights, new: Weights) -> bytes:
-    return _compress([(_bytes_of(old[k]) ^ _bytes_of(new[k]) for k in old)], dense_bytes(new))
+    return _compress(
+        [(_bytes_of(old[k]) ^ _bytes_of(new[k]) for k in old)], dense_bytes(new), _XOR_LEVEL
+    )
 
 
 def apply_xor_patch(old: Weights, patch: bytes) -> Weights:
@@ -77,7 +80,7 @@ def apply_xor_patch(old: Weights, patch: bytes) -> Weights:
 def xor_planes_patch(old: Weights, new: Weights) -> bytes:
     """The XOR of every value's first byte, then of every second byte, and so on."""
     planes = (map(np.bitwise_xor, _plane(old, i), _plane(new, i)) for i in _plane_indices(old))
-    return _compress(planes, dense_bytes(new))
+    return _compress(planes, dense_bytes(new), _XOR_LEVEL)
 
 
 def apply_xor_planes_patch(old: Weights, patch: bytes) -> Weights:
@@ -127,9 +130,9 @@ def apply_pulse_patch(old: Weights, patch: bytes) -> Weights:
     return new
 
 
-def _compress(sections: Iterable[Iterable[_Bytes]], size: int) -> bytes:
+def _compress(sections: Iterable[Iterable[_Bytes]], size: int, level: int) -> bytes:
     """One frame. Each section ends a block, so that it gets entropy tables of its own."""
-    stream = zstandard.ZstdCompressor(ZSTD_LEVEL).compressobj(size)
+    stream = zstandard.ZstdCompressor(level).compressobj(size)
     pieces = []
     for section in sections:
         pieces += [stream.compress(part.data) for part in section]

@@ -36,13 +36,12 @@ def error_plot(tradeoffs: dict[str, list[Point]]) -> bytes:
 
 def return_plot(tradeoffs: dict[str, list[Point]]) -> bytes:
     def draw(axes: Axes, points: list[Point]) -> None:
-        run = [point for point in points if point.returns]
         axes.axhspan(-2, 2, color="#e8e8e8")
-        for point in run:
+        for point in points:
             change = return_change_percent(point, points[0])
             colour = _COLOURS[_series_of(point)]
             axes.errorbar(point.bytes_per_update, change.mean, change.margin, color=colour, lw=0.8)
-        _draw_series(axes, run, lambda p: return_change_percent(p, points[0]).mean, rises=True)
+        _draw_series(axes, points, lambda p: return_change_percent(p, points[0]).mean, rises=True)
 
     return _panels(tradeoffs, draw, "return against the training policy, %")
 

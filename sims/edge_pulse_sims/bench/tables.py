@@ -60,7 +60,7 @@ def tradeoff(tradeoffs: dict[str, list[Point]]) -> str:
                 _whole(p.bytes_per_update),
                 f"{p.mean_error:.4f}",
                 f"{p.worst_error:.4f}",
-                _change(p, points[0]) if p.returns else "not run",
+                _change(p, points[0]),
             ]
             for task, points in tradeoffs.items()
             for p in points[1:]

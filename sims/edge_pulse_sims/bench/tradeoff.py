@@ -32,7 +32,7 @@ def measure(task: str, trace: Trace, plan: Plan) -> list[Point]:
         held = [releases[i - (i - sent.start) % every] for i in measured]
         sizes = [len(encode_patch(releases[i - every], releases[i])) for i in sent[1:]]
         errors = list(map(trace.action_error, measured, held))
-        returns = _returns(task, held, plan) if precision == "exact" else []
+        returns = _returns(task, held, plan)
         return Point(
             precision, every, max_error, fmean(sizes) / every, fmean(errors), max(errors), returns
         )
