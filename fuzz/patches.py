@@ -34,6 +34,9 @@ def _changes():
     large = rng.standard_normal(2**17)
     moved = large + 2e-6 * rng.standard_normal(large.size)
     yield {"w": large.astype(ml_dtypes.bfloat16)}, {"w": moved.astype(ml_dtypes.bfloat16)}
+    huge = np.tile(large, 5)  # over 1 MiB, so its sparse blocks are joined
+    nudged = huge + 2e-7 * rng.standard_normal(huge.size)
+    yield {"w": huge.astype(ml_dtypes.bfloat16)}, {"w": nudged.astype(ml_dtypes.bfloat16)}
     yield EMPTY, {"zeros": np.zeros(4096, np.float32), "ramp": np.arange(4096)}
     text = np.frombuffer(b" ".join(b"%d" % n for n in rng.integers(0, 999, 200)), np.uint8)
     yield EMPTY, {"file": np.tile(text, 3)}
