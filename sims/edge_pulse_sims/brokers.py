@@ -40,7 +40,7 @@ class LocalBroker:
         if kind == "amqtt" and extra_config:
             raise EdgePulseError("extra_config is for Mosquitto, and this broker is amqtt")
         self.kind = kind
-        self.port = _free_port()
+        self.port = free_port()
         self.url = f"mqtt://{_HOST}:{self.port}"
         self._extra_config = extra_config
         self._child: Child | None = None
@@ -105,6 +105,6 @@ class LocalBroker:
         raise EdgePulseError(f"{self.kind} did not start on port {self.port}:\n{child.log_tail()}")
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server((_HOST, 0)) as probe:
         return int(probe.getsockname()[1])

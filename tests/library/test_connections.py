@@ -2,7 +2,6 @@
 
 import datetime
 import ipaddress
-import socket
 import subprocess
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from edge_pulse import Broker, EdgePulseError, Publisher, Subscriber
-from edge_pulse_sims.brokers import LocalBroker
+from edge_pulse_sims.brokers import LocalBroker, free_port
 from support.models import model, same_bits
 from support.waiting import wait_until
 
@@ -34,11 +33,6 @@ def self_signed(path, starts_in_days=-1):
     )
     path.write_bytes(certificate.public_bytes(pem) + private)
     return path
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.fixture(scope="module")
