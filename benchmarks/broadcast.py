@@ -1,7 +1,7 @@
 """Times WeightBroadcast beside a loop of dist.broadcast, between two ranks on gloo and loopback.
 
-The source takes one Adam step on a regression task before each call. docs/distributed.md shows how
-to run it on a slow link.
+The source takes one Adam step on a regression task before each call.
+docs/results/distributed.md shows how to run it on a slow link.
 """
 
 import os

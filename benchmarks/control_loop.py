@@ -20,10 +20,10 @@ import rig
 from rig import Process, require
 
 from edge_pulse import Publisher, Subscriber
+from edge_pulse.bundle.gates import Gates
+from edge_pulse.bundle.policy import POLICY_FILE, Linear, PolicyDescription, Tanh
 from edge_pulse.cli.signals import stop_signals
 from edge_pulse.events import emit
-from edge_pulse.gates import Gates
-from edge_pulse.policy import POLICY_FILE, Linear, PolicyDescription, Tanh
 from edge_pulse_device import Outcome
 from edge_pulse_device.agent import run_agent
 from edge_pulse_device.command import SWITCH_INTERVAL_S

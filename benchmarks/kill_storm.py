@@ -20,15 +20,15 @@ import rig
 from rig import Process, Site, require
 
 from edge_pulse import Release
+from edge_pulse.bundle.release import unpack
+from edge_pulse.catalogue.cache import ContentCache
+from edge_pulse.catalogue.database import CATALOGUE, Database
+from edge_pulse.catalogue.releases import Catalogue, History
 from edge_pulse.codec import DEFAULT_MAX_BYTES
+from edge_pulse.disk import FolderDisk
+from edge_pulse.keys.folders import load_device
 from edge_pulse.protocol.wire import Wire
-from edge_pulse.release import unpack
-from edge_pulse.store.catalogue import Catalogue, History
-from edge_pulse.store.contents import ContentCache
-from edge_pulse.store.database import CATALOGUE, Database
-from edge_pulse.store.device import DeviceStore
-from edge_pulse.store.disk import FolderDisk
-from edge_pulse.trust.fleet import load_device
+from edge_pulse.subscribing.release_store import DeviceStore
 from edge_pulse_sims.brokers import LocalBroker
 
 # Every eighth release changes all values, so that the device often writes and prunes snapshots.

@@ -16,14 +16,14 @@ from msgspec.structs import replace
 from rig import require
 
 from edge_pulse.codec import DEFAULT_MAX_BYTES
-from edge_pulse.follower import Follower
+from edge_pulse.disk import FolderDisk, make_folder
+from edge_pulse.keys.folders import load_device
 from edge_pulse.mqtt.broker import Endpoint, endpoint_of
 from edge_pulse.mqtt.session import Session
 from edge_pulse.protocol.actions import Notice, Reconnect, Subscribe
 from edge_pulse.protocol.messages import Head
 from edge_pulse.protocol.reports import Vitals, tag_of
-from edge_pulse.store.disk import FolderDisk, make_folder
-from edge_pulse.trust.fleet import load_device
+from edge_pulse.subscribing.sync import Follower
 
 BARE_TOPIC = "bare"
 _KEEPALIVE_CHECK_S = 5.0

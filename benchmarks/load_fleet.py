@@ -14,9 +14,9 @@ from load_processes import Remote, cpu_s
 from load_publisher import MeteredPublisher, Meters
 from rig import require
 
-from edge_pulse.store.ledger import LEDGER
-from edge_pulse.trust.changes import rotate_keys
-from edge_pulse.trust.fleet import enroll_device, init_fleet
+from edge_pulse.catalogue.reports import LEDGER
+from edge_pulse.keys.folders import enroll_device, init_fleet
+from edge_pulse.keys.rotation import rotate_keys
 from edge_pulse_sims.brokers import LocalBroker
 
 _TIMEOUT_S = 120

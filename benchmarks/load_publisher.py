@@ -14,7 +14,7 @@ from paho.mqtt.enums import CallbackAPIVersion
 from edge_pulse import Publisher, Receipt
 from edge_pulse.mqtt.session import Session
 from edge_pulse.protocol.actions import Publish
-from edge_pulse.protocol.sender import Sender
+from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.protocol.wire import kind_of
 
 

@@ -12,10 +12,10 @@ from rig import Process, require, run, wait_for
 from rollout_odds import measured_episodes, play
 
 from edge_pulse import Publisher
+from edge_pulse.catalogue.database import Database
 from edge_pulse.cli.main import main as edge_pulse
+from edge_pulse.keys.folders import enroll_device, init_fleet
 from edge_pulse.rollouts.progress import RolloutProgress, recent_rollouts
-from edge_pulse.store.database import Database
-from edge_pulse.trust.fleet import enroll_device, init_fleet
 from edge_pulse_sims.brokers import LocalBroker
 
 ROBOTS = 10

@@ -9,8 +9,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from edge_pulse import Publisher, encode_patch
-from edge_pulse.release import pack
-from edge_pulse.trust.fleet import init_fleet
+from edge_pulse.bundle.release import pack
+from edge_pulse.keys.folders import init_fleet
 from edge_pulse_cloud.sb3 import PublishCallback
 from edge_pulse_sims.brokers import LocalBroker
 

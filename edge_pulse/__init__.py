@@ -3,15 +3,15 @@
 These names are the library's public interface; its modules are private.
 """
 
+from edge_pulse.bundle.gates import Gates, check_release
+from edge_pulse.bundle.release import Release
+from edge_pulse.bundle.torch_modules import load_into
 from edge_pulse.codec import apply_patch, encode_patch
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.gates import Gates, check_release
 from edge_pulse.mqtt.broker import Broker
-from edge_pulse.publisher import Publisher, Receipt
-from edge_pulse.release import Release
-from edge_pulse.subscriber import Subscriber
-from edge_pulse.torch_modules import load_into
-from edge_pulse.uploads import Upload, Uploads
+from edge_pulse.publishing.publisher import Publisher, Receipt
+from edge_pulse.publishing.uploads import Upload, Uploads
+from edge_pulse.subscribing.subscriber import Subscriber
 
 __all__ = [
     "Broker",

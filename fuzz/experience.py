@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edge_pulse.experience import Segment, decode_segment, encode_segment
+from edge_pulse.bundle.experience import Segment, decode_segment, encode_segment
 from fuzz.samples import Target
 
 

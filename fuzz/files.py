@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from edge_pulse.bundle.release import pack, unpack
 from edge_pulse.codec import TensorSet
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.release import pack, unpack
 from fuzz.samples import Target
 
 _WEIGHT = np.arange(12, dtype=np.float32).reshape(3, 4)

@@ -16,7 +16,10 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from edge_pulse import codec
+from edge_pulse.catalogue.assignments import Steering
+from edge_pulse.catalogue.database import Database
 from edge_pulse.codec import EMPTY
+from edge_pulse.protocol.device.uploader import Gatherer
 from edge_pulse.protocol.messages import (
     NO_BASE,
     Chunk,
@@ -29,13 +32,10 @@ from edge_pulse.protocol.messages import (
     Transfer,
     join_patches,
 )
+from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.protocol.reports import Answer, Farewell, Rejection, Report, Tally, Vitals
-from edge_pulse.protocol.sender import Sender
 from edge_pulse.protocol.topics import Topics
-from edge_pulse.protocol.uploading import Gatherer
 from edge_pulse.protocol.wire import WIRE_FORMAT, Message, Wire, trust_message
-from edge_pulse.store.database import Database
-from edge_pulse.store.steering import Steering
 from edge_pulse.trust import cipher
 from edge_pulse.trust.credentials import TrustList, public_half, sign_statement, unpack
 from edge_pulse_sims.simulator.disk import SimulatedDisk

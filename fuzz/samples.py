@@ -10,16 +10,16 @@ import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+from edge_pulse.bundle.release import pack
+from edge_pulse.catalogue.assignments import Steering
+from edge_pulse.catalogue.cache import ContentCache
+from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.releases import Catalogue, History
+from edge_pulse.catalogue.reports import LEDGER, Ledger
 from edge_pulse.codec import TensorSet
-from edge_pulse.follower import Follower
+from edge_pulse.disk import Disk
 from edge_pulse.protocol.wire import Wire
-from edge_pulse.release import pack
-from edge_pulse.store.catalogue import Catalogue, History
-from edge_pulse.store.contents import ContentCache
-from edge_pulse.store.database import Database
-from edge_pulse.store.disk import Disk
-from edge_pulse.store.ledger import LEDGER, Ledger
-from edge_pulse.store.steering import Steering
+from edge_pulse.subscribing.sync import Follower
 from edge_pulse.trust import credentials
 from edge_pulse.trust.credentials import Certificate, Fleet, public_half
 

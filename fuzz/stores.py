@@ -9,18 +9,18 @@ from random import Random
 import numpy as np
 
 from edge_pulse import codec
-from edge_pulse import policy as described
+from edge_pulse.bundle import policy as described
+from edge_pulse.bundle.release import unpack
+from edge_pulse.catalogue.assignments import Steering
+from edge_pulse.catalogue.database import CATALOGUE, Database
 from edge_pulse.codec import EMPTY, TensorSet
+from edge_pulse.keys.folders import enroll_device, load_device, load_publisher
 from edge_pulse.protocol.messages import NO_BASE, Chunk, Head, Status, Transfer
-from edge_pulse.protocol.sender import Sender
+from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.protocol.wire import Wire
-from edge_pulse.release import unpack
-from edge_pulse.store.database import CATALOGUE, Database
-from edge_pulse.store.device import DeviceStore, Stored
-from edge_pulse.store.records import header_for, whole_records
-from edge_pulse.store.spool import Spool
-from edge_pulse.store.steering import Steering
-from edge_pulse.trust.fleet import enroll_device, load_device, load_publisher
+from edge_pulse.subscribing.records import header_for, whole_records
+from edge_pulse.subscribing.release_store import DeviceStore, Stored
+from edge_pulse.subscribing.spool import Spool
 from edge_pulse_sims.simulator.disk import SimulatedDisk
 from fuzz import samples
 from fuzz.samples import CHANNEL, DEVICE, FLEET, MAX_BYTES, PUBLISHER, SEPARATOR, Target, content

@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from edge_pulse.bundle.precision import Precision
 from edge_pulse.codec import EMPTY, TensorSet, decode, encode
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.codec.threads import usable_threads
 from edge_pulse.errors import EdgePulseError, NoMemoryError, PatchError
-from edge_pulse.precision import Precision
 
 __all__ = ["Sent", "WeightBroadcast"]
 

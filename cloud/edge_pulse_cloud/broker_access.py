@@ -10,17 +10,17 @@ from urllib.parse import unquote
 
 from edge_pulse.cli.options import password_in
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.names import escaped
-from edge_pulse.protocol.topics import topic_level
-from edge_pulse.trust.credentials import Fleet
-from edge_pulse.trust.fleet import changing_trust, devices_in_good_standing
-from edge_pulse.trust.key_files import (
+from edge_pulse.keys.folders import changing_trust, devices_in_good_standing
+from edge_pulse.keys.key_files import (
     KEY_FILE_FORMAT,
     KeyFile,
     encoded,
     read_key_file,
     replace_file,
 )
+from edge_pulse.names import escaped
+from edge_pulse.protocol.topics import topic_level
+from edge_pulse.trust.credentials import Fleet
 
 CLOUD_USER = "@cloud"  # percent-encoding never yields "@", so no device can have this name
 PASSWORDS_FILE, ACL_FILE, _OWNERS_FILE = "passwords", "acl", "logins.json"

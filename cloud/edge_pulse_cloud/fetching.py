@@ -7,13 +7,13 @@ from pathlib import Path
 
 from edge_pulse.errors import MessageError
 from edge_pulse.events import emit
+from edge_pulse.keys.folders import load_publisher, path_of
 from edge_pulse.mqtt.broker import Broker, endpoints_of
 from edge_pulse.mqtt.connection import Connection
 from edge_pulse.protocol.actions import Subscribe
 from edge_pulse.protocol.messages import Fetch
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import kind_of
-from edge_pulse.trust.fleet import load_publisher, path_of
 
 _FIRST_REQUEST_S = 3.0  # a head may be held for 2 s, and a device asks within 0.6 s of it
 _NEXT_REQUEST_S = 5.0

@@ -12,9 +12,9 @@ from typing import Any
 
 from edge_pulse import EdgePulseError, Gates, Publisher, Receipt
 from edge_pulse.events import emit
+from edge_pulse.keys.folders import Folder
 from edge_pulse.mqtt.broker import Brokers
 from edge_pulse.names import DEFAULT_CHANNEL
-from edge_pulse.trust.fleet import Folder
 
 try:
     from stable_baselines3.common.callbacks import BaseCallback

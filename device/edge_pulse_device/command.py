@@ -15,26 +15,26 @@ from pathlib import Path
 from typing import Any
 
 from edge_pulse import Subscriber
+from edge_pulse.bundle.gates import Gates
 from edge_pulse.cli.options import add_broker_arguments, broker_from, number, whole_number
 from edge_pulse.cli.signals import stop_signals
 from edge_pulse.codec import DEFAULT_MAX_BYTES
+from edge_pulse.disk import FileLock
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.gates import Gates
+from edge_pulse.keys.folders import load_device
 from edge_pulse.names import checked_name, escaped
-from edge_pulse.protocol.reporter import ReportTiming
-from edge_pulse.store.disk import FileLock
-from edge_pulse.trust.fleet import load_device
+from edge_pulse.protocol.device.reporter import ReportTiming
 from edge_pulse_device.agent import Runner, run_agent
 from edge_pulse_device.control_loop import LoopSettings
-from edge_pulse_device.current_folder import CurrentFolder
 from edge_pulse_device.driver import Driver
 from edge_pulse_device.event_log import event_log
-from edge_pulse_device.handover import Handover
-from edge_pulse_device.health_watch import HEALTH_EVERY_S, HealthWatch
+from edge_pulse_device.external.current_folder import CurrentFolder
+from edge_pulse_device.external.handover import Handover
+from edge_pulse_device.external.health_watch import HEALTH_EVERY_S, HealthWatch
+from edge_pulse_device.external.update_command import UpdateCommand
 from edge_pulse_device.probation import PROBATION_S
 from edge_pulse_device.robot_loader import open_robot
 from edge_pulse_device.scorekeeper import WINDOW_STEPS
-from edge_pulse_device.update_command import UpdateCommand
 
 # How long another thread may keep the interpreter from the control loop. The loop can wait that
 # long after every NumPy call that lets go of it, so Python's own 5 ms would add up to a tick.

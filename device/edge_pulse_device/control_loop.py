@@ -9,7 +9,7 @@ import numpy as np
 
 from edge_pulse.events import emit
 from edge_pulse_device.crash_trace import Act, named_after
-from edge_pulse_device.explorer import Explorer
+from edge_pulse_device.exploring.explorer import Explorer
 from edge_pulse_device.pacer import Pacer
 from edge_pulse_device.policies import ReadyPolicy
 from edge_pulse_device.probation import Fault, announce_fault

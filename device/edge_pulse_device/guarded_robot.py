@@ -8,13 +8,13 @@ from numbers import Integral, Real
 
 import numpy as np
 
+from edge_pulse.bundle.gates import Gates
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.gates import Gates
 from edge_pulse_device.robot import Outcome, Robot, Vector
 
 _SIZES = ("observation_size", "action_size")
 _METHODS = ("reset", "observe", "step", "hold", "close")
-_SEE_DOCS = "see the Robot interface in docs/agent.md"
+_SEE_DOCS = "see the Robot interface in docs/guides/your-robot.md"
 
 
 @contextmanager

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from edge_pulse import Release
-from edge_pulse.errors import EdgePulseError
-from edge_pulse.policy import (
+from edge_pulse.bundle.policy import (
     POLICY_FILE,
     Clip,
     Elu,
@@ -31,6 +30,7 @@ from edge_pulse.policy import (
     Tanh,
     parse_policy,
 )
+from edge_pulse.errors import EdgePulseError
 from edge_pulse_device.robot import Vector
 
 _Tensors = Mapping[str, NDArray[Any]]
@@ -66,7 +66,7 @@ class MlpPolicy:
         if POLICY_FILE not in release.files:
             raise EdgePulseError(
                 f"the release has no {POLICY_FILE}, so nothing says how to run its tensors; "
-                "publish one with it (see docs/policy-format.md)"
+                "publish one with it (see docs/reference/release-files.md)"
             )
         description = parse_policy(release.files[POLICY_FILE])
         self.observation_size = description.observation_size

@@ -6,11 +6,11 @@ from typing import Protocol
 import numpy as np
 
 from edge_pulse import Release
+from edge_pulse.bundle.gates import Gates, check_release
+from edge_pulse.bundle.policy import POLICY_FILE
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.gates import Gates, check_release
-from edge_pulse.policy import POLICY_FILE
+from edge_pulse_device.exploring.noise import Noise, prepare_noise
 from edge_pulse_device.mlp import MlpPolicy
-from edge_pulse_device.noise import Noise, prepare_noise
 from edge_pulse_device.onnx_policy import OnnxPolicy, onnx_files
 from edge_pulse_device.robot import Robot, Vector
 
@@ -48,7 +48,7 @@ def load_policy(release: Release) -> Policy:
         return OnnxPolicy(release)
     raise EdgePulseError(
         f"the release has no {POLICY_FILE} and no .onnx file, so nothing says how to run it; "
-        "publish one with either (see docs/runtimes.md)"
+        "publish one with either (see docs/guides/runtimes.md)"
     )
 
 

@@ -7,8 +7,8 @@ from typing import Literal
 
 import msgspec
 
+from edge_pulse.disk import sync_path
 from edge_pulse.events import emit
-from edge_pulse.store.disk import sync_path
 from edge_pulse.worker import Worker
 
 

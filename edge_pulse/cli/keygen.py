@@ -8,8 +8,8 @@ import shlex
 from pathlib import Path
 
 from edge_pulse.events import printable
-from edge_pulse.trust.fleet import ENROLMENT_FILE, load_device, path_of, read_enrolment
-from edge_pulse.trust.requests import REQUEST_FILE, fingerprint, make_request
+from edge_pulse.keys.folders import ENROLMENT_FILE, load_device, path_of, read_enrolment
+from edge_pulse.keys.requests import REQUEST_FILE, fingerprint, make_request
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

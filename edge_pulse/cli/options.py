@@ -6,13 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from edge_pulse.bundle.precision import PRECISIONS
+from edge_pulse.catalogue.releases import History
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.mqtt.broker import MQTT_VERSIONS, Broker, endpoints_of
 from edge_pulse.names import DEFAULT_CHANNEL
-from edge_pulse.precision import PRECISIONS
 from edge_pulse.protocol.messages import LEAST_CHUNK_BYTES, MAX_CHUNK_BYTES
-from edge_pulse.protocol.sender import CHUNK_BYTES
-from edge_pulse.store.catalogue import History
+from edge_pulse.protocol.publisher.sender import CHUNK_BYTES
 
 MAX_PASSWORD_BYTES = 65_535
 

@@ -3,8 +3,8 @@
 import argparse
 
 from edge_pulse.cli.trust_options import add_trust_arguments
+from edge_pulse.keys.rotation import revoke_device
 from edge_pulse.names import checked_name
-from edge_pulse.trust.changes import revoke_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

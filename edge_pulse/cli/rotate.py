@@ -7,8 +7,8 @@ from edge_pulse.cli.parser import Parser
 from edge_pulse.cli.trust_options import add_trust_arguments
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import printable
-from edge_pulse.trust.changes import rotate_keys
-from edge_pulse.trust.fleet import root_key_path
+from edge_pulse.keys.folders import root_key_path
+from edge_pulse.keys.rotation import rotate_keys
 
 
 class _TypedFlag(argparse.Action):

@@ -10,9 +10,9 @@ from edge_pulse.codec import gpu
 from edge_pulse.codec.blocks import Mode, read_blocks, write_blocks
 from edge_pulse.codec.directory import Entry, read_directory, write_directory
 from edge_pulse.codec.dtypes import Array
+from edge_pulse.codec.duplicates import Twins
 from edge_pulse.codec.tensors import MAX_TENSORS, Hashes, TensorSet, bytes_of, full_hash
 from edge_pulse.codec.threads import Background, usable_threads
-from edge_pulse.codec.twins import Twins
 from edge_pulse.codec.wire import Bytes, Reader, damaged, varint
 from edge_pulse.errors import NoMemoryError, PatchError, TooLargeError
 

@@ -1,1 +1,1 @@
-"""Keys, certificates and encryption."""
+"""Certificates, trust lists and ciphers. Nothing here does IO."""

@@ -1,6 +1,5 @@
 import copy
 import io
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,8 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from edge_pulse import EdgePulseError, encode_patch
 from edge_pulse.budget import ActionBudget
+from support.paths import GOLDEN_FILES
 
-GOLDEN = Path(__file__).parent.parent / "golden" / "budget-v1.pt"
+GOLDEN = GOLDEN_FILES / "budget-v1.pt"
 
 
 @pytest.fixture(autouse=True)

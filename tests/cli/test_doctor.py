@@ -7,7 +7,6 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,11 +16,11 @@ from paho.mqtt import subscribe
 
 from edge_pulse import Publisher, Subscriber, Uploads
 from edge_pulse.cli.main import main
+from edge_pulse.keys.folders import init_fleet, load_fleet
 from edge_pulse.protocol.topics import Topics
-from edge_pulse.trust.fleet import init_fleet, load_fleet
 from edge_pulse_sims.brokers import LocalBroker
+from support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 WEIGHTS = {"w": np.ones(4, np.float32)}
 
 

@@ -18,11 +18,12 @@ import pytest
 
 from edge_pulse import Broker, Publisher, Subscriber
 from edge_pulse.cli.main import _parser, main
-from edge_pulse.trust.fleet import load_fleet
+from edge_pulse.keys.folders import load_fleet
 from edge_pulse_sims.processes import Child
+from support.paths import ROOT
 from support.waiting import wait_until
 
-CLOUD = Path(__file__).parents[2] / "cloud"
+CLOUD = ROOT / "cloud"
 OTHER = "bras%20%C3%A9%2F%23"  # The device "bras é/#", as a user name and a folder.
 TIMEOUT_S = 30
 

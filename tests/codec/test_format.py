@@ -3,7 +3,6 @@
 import base64
 import json
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,10 +13,11 @@ from edge_pulse.codec.blocks import Mode
 from edge_pulse.codec.directory import read_directory
 from edge_pulse.codec.wire import Reader, varint
 from edge_pulse.errors import PatchError
+from support.paths import GOLDEN_FILES
 
 GOLDEN = {
     name: case
-    for path in sorted((Path(__file__).parent.parent / "golden").glob("patch_v*.json"))
+    for path in sorted((GOLDEN_FILES).glob("patch_v*.json"))
     for name, case in json.loads(path.read_text()).items()
 }
 HEADER = encode_patch({}, {})[:22]

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from edge_pulse import EdgePulseError, Publisher, encode_patch
+from edge_pulse.bundle.precision import Precision
+from edge_pulse.catalogue.releases import Catalogue
 from edge_pulse.codec import TensorSet, gpu, to_array
-from edge_pulse.precision import Precision
-from edge_pulse.store.catalogue import Catalogue
 
 torch = pytest.importorskip("torch")
 

@@ -14,9 +14,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from edge_pulse import Publisher, Subscriber, release
+from edge_pulse import Publisher, Subscriber
+from edge_pulse.bundle import release
+from edge_pulse.bundle.release import pack, unpack
 from edge_pulse.codec import EMPTY, TensorSet, decode, encode
-from edge_pulse.release import pack, unpack
 from support.exports import EXPORTERS, consecutive_policies, exported
 
 

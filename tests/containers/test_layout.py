@@ -1,16 +1,16 @@
 import json
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 
+from edge_pulse.bundle.release import pack, unpack
 from edge_pulse.codec import EMPTY, TensorSet, decode
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.release import pack, unpack
+from support.paths import GOLDEN_FILES
 
-GOLDEN = json.loads((Path(__file__).parents[1] / "golden" / "files-v1.json").read_text())
+GOLDEN = json.loads((GOLDEN_FILES / "files-v1.json").read_text())
 
 
 def unpacked(parts):

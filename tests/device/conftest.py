@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from edge_pulse import Publisher
-from edge_pulse.policy import Linear, PolicyDescription
+from edge_pulse.bundle.policy import Linear, PolicyDescription
 from support.waiting import wait_until
 
 ROBOTS = Path(__file__).parent / "robots"

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from edge_pulse.bundle.gates import Gates
 from edge_pulse.cli.main import main
-from edge_pulse.gates import Gates
 from support.onnx_models import counter
 
 

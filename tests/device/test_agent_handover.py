@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from edge_pulse import EdgePulseError
+from edge_pulse.bundle.gates import Gates
 from edge_pulse.cli.main import main
-from edge_pulse.gates import Gates
-from edge_pulse_device.update_command import UpdateCommand
+from edge_pulse_device.external.update_command import UpdateCommand
 from support.waiting import wait_until
 
 # Notes what it was told and what `current` shows, and then does as the release's file says.

@@ -7,7 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from edge_pulse.policy import Linear, PolicyDescription
+from edge_pulse.bundle.policy import Linear, PolicyDescription
 
 FRAGILE = ("--robot", "traced:fragile", "--report-every", "0.5")
 

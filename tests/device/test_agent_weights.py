@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from edge_pulse import EdgePulseError, Publisher
-from edge_pulse.policy import Linear, Normalize, PolicyDescription, Tanh
-from edge_pulse.trust.fleet import init_fleet, load_fleet
+from edge_pulse.bundle.policy import Linear, Normalize, PolicyDescription, Tanh
+from edge_pulse.keys.folders import init_fleet, load_fleet
 from support.waiting import wait_until
 
 CHEETAH = ("--robot", "traced:cheetah", "--speed", "5")

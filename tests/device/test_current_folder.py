@@ -1,6 +1,5 @@
 import threading
 from contextlib import closing
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -8,9 +7,10 @@ import pytest
 from safetensors import deserialize
 
 from edge_pulse import EdgePulseError, Release
-from edge_pulse_device.current_folder import CurrentFolder
+from edge_pulse_device.external.current_folder import CurrentFolder
+from support.paths import GOLDEN_FILES
 
-GOLDEN = Path(__file__).parents[1] / "golden" / "current-release-v1.json"
+GOLDEN = GOLDEN_FILES / "current-release-v1.json"
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-from pathlib import Path
 from types import SimpleNamespace
 from typing import get_args
 
@@ -7,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from edge_pulse.errors import EdgePulseError
-from edge_pulse.gates import Gates
-from edge_pulse.policy import (
+from edge_pulse.bundle.gates import Gates
+from edge_pulse.bundle.policy import (
     Clip,
     Elu,
     First,
@@ -30,8 +28,10 @@ from edge_pulse.policy import (
     Tanh,
     parse_policy,
 )
+from edge_pulse.errors import EdgePulseError
 from edge_pulse_device.mlp import MlpPolicy
 from edge_pulse_device.policies import prepare_policy
+from support.paths import GOLDEN_FILES
 
 ONES = np.ones(3, np.float32)
 EYE = np.eye(3, dtype=np.float32)
@@ -91,7 +91,7 @@ def test_a_saturated_action_stays_within_its_limits():
 
 
 def test_the_golden_description_still_reads_and_writes_the_same():
-    text = (Path(__file__).parents[1] / "golden" / "policy-v1.json").read_bytes().strip()
+    text = (GOLDEN_FILES / "policy-v1.json").read_bytes().strip()
     description = parse_policy(text)
     assert {type(step) for step in description.steps} == set(get_args(Step))
     assert description.to_json() == text

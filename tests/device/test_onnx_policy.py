@@ -7,8 +7,8 @@ import torch
 from onnx import TensorProto, helper
 
 from edge_pulse import EdgePulseError, Release
-from edge_pulse.gates import Gates, check_release
-from edge_pulse.policy import Linear, PolicyDescription
+from edge_pulse.bundle.gates import Gates, check_release
+from edge_pulse.bundle.policy import Linear, PolicyDescription
 from edge_pulse_device.policies import load_policy
 from support.onnx_models import counter, model, tensor, value
 

@@ -1,7 +1,6 @@
 """Probation's verdicts, over a real Subscriber and with time given by hand."""
 
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import pytest
 
@@ -9,9 +8,9 @@ from edge_pulse import Subscriber
 from edge_pulse_device.crash_trace import crash_in
 from edge_pulse_device.probation import OVERDUE_PROBATIONS, Fault, Probation
 from edge_pulse_device.probation_record import Record, RecordFile
+from support.paths import GOLDEN_FILES
 from support.waiting import wait_until
 
-GOLDEN = Path(__file__).parents[1] / "golden"
 NAN, SICK = Fault("action", "NaN"), Fault("health", "tilted")
 
 
@@ -112,7 +111,7 @@ def test_the_files_of_format_1_are_read_and_a_damaged_one_is_survived(tmp_path):
     with closing(RecordFile(path)) as file:
         assert file.record == Record()
         file.keep(record)
-    assert path.read_bytes() == (GOLDEN / "probation-v1.json").read_bytes()
+    assert path.read_bytes() == (GOLDEN_FILES / "probation-v1.json").read_bytes()
     with closing(RecordFile(path)) as file:
         assert file.record == record
-    assert crash_in((GOLDEN / "crash-v1.txt").read_text())[:2] == (12, "ab" * 32)
+    assert crash_in((GOLDEN_FILES / "crash-v1.txt").read_text())[:2] == (12, "ab" * 32)

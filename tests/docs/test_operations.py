@@ -2,18 +2,18 @@
 
 import json
 from contextlib import suppress
-from pathlib import Path
 
 from edge_pulse import Broker, Publisher, Subscriber
 from edge_pulse.cli.main import main
 from edge_pulse.cli.options import password_in
-from edge_pulse.trust.fleet import enrolled_names
+from edge_pulse.keys.folders import enrolled_names
 from edge_pulse_sims.brokers import LocalBroker
 from support.models import model
+from support.paths import ROOT
 from support.snippets import Snippets
 from support.waiting import wait_until
 
-GUIDE = Path(__file__).parents[2] / "docs/operations.md"
+GUIDE = ROOT / "docs/operations.md"
 
 
 def test_the_operators_guide_works(mosquitto_binary, tmp_path, capsys):

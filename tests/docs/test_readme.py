@@ -1,14 +1,13 @@
 """The README's snippets, run as a reader would run them."""
 
-from pathlib import Path
-
 import torch
 from stable_baselines3 import PPO
 
+from support.paths import ROOT
 from support.snippets import Enough, Snippets
 from support.waiting import wait_until
 
-README = Path(__file__).parents[2] / "README.md"
+README = ROOT / "README.md"
 CANNOT_RUN = {
     "make demo": "it installs packages and trains for minutes; tests/sims runs a short demo",
     "make test": "it would run this test again",

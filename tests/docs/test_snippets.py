@@ -1,13 +1,12 @@
 """The runner must fail when a page is wrong. The configuration's page is its real example."""
 
-from pathlib import Path
-
 import pytest
 
-from edge_pulse.trust.fleet import enroll_device
+from edge_pulse.keys.folders import enroll_device
+from support.paths import ROOT
 from support.snippets import Snippets
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = ROOT / "docs"
 
 
 def run(tmp_path, text, **options):

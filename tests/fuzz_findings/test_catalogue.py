@@ -5,9 +5,9 @@ from contextlib import closing
 
 import pytest
 
+from edge_pulse.catalogue.database import CATALOGUE, Database
 from edge_pulse.errors import StoreError
 from edge_pulse.protocol.messages import NO_BASE
-from edge_pulse.store.database import CATALOGUE, Database
 from fuzz.samples import catalogue_file, catalogue_in, content
 
 

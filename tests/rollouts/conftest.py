@@ -1,5 +1,6 @@
 import sys
-from pathlib import Path
+
+from support.paths import ROOT
 
 # Two of these tests are the rollout benchmark, made smaller.
-sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+sys.path.insert(0, str(ROOT / "benchmarks"))

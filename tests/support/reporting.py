@@ -3,10 +3,10 @@
 import time
 from contextlib import closing, contextmanager
 
+from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.reports import LEDGER, Ledger
+from edge_pulse.keys.folders import record_path
 from edge_pulse.protocol.reports import Report, Tally, Vitals, tag_of
-from edge_pulse.store.database import Database
-from edge_pulse.store.ledger import LEDGER, Ledger
-from edge_pulse.trust.fleet import record_path
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edge_pulse.experience import Segment
+from edge_pulse.bundle.experience import Segment
 
 
 def segment(digest="ab" * 32, steps=8, sizes=(1, 1), log_prob=0.0, **changes):

@@ -5,18 +5,18 @@ from collections import defaultdict
 
 import numpy as np
 
+from edge_pulse.catalogue.assignments import Steering
+from edge_pulse.catalogue.cache import ContentCache
+from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.releases import Catalogue, History
+from edge_pulse.catalogue.reports import LEDGER, Ledger
 from edge_pulse.codec import TensorSet
-from edge_pulse.logbook import Logbook
 from edge_pulse.protocol.reports import Rejection, Report, Vitals, tag_of
 from edge_pulse.rollouts.controls import Controls
 from edge_pulse.rollouts.engine import Engine
 from edge_pulse.rollouts.progress import recent_rollouts
 from edge_pulse.rollouts.settings import Settings
-from edge_pulse.store.catalogue import Catalogue, History
-from edge_pulse.store.contents import ContentCache
-from edge_pulse.store.database import Database
-from edge_pulse.store.ledger import LEDGER, Ledger
-from edge_pulse.store.steering import Steering
+from edge_pulse.subscribing.telemetry import Logbook
 
 TICK_S = 10
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from edge_pulse.bundle.policy import PolicyDescription
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.codec.tensors import MAX_NAME_BYTES, MAX_TENSORS
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.policy import PolicyDescription
 from edge_pulse_cloud.checkpoints.errors import UnreadableTensorError
 
 MAX_FILE_BYTES = 16 * 2**30

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from edge_pulse import policy
+from edge_pulse.bundle import policy
+from edge_pulse.bundle.policy import Linear, Step
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.policy import Linear, Step
 
 # Keyed by torch's class names in lower case, and by rsl_rl's names.
 _ACTIVATIONS: dict[str, tuple[Step, ...]] = {

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from edge_pulse.bundle.gates import Gates
+from edge_pulse.bundle.policy import POLICY_FILE, Linear, PolicyDescription
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.gates import Gates
-from edge_pulse.policy import POLICY_FILE, Linear, PolicyDescription
 from edge_pulse_cloud.checkpoints.contents import Actor
 from edge_pulse_cloud.checkpoints.errors import NotACheckpointError, reading
 from edge_pulse_cloud.checkpoints.folders import read_files

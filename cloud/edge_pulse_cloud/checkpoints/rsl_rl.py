@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from edge_pulse.bundle.policy import First, Linear, PolicyDescription, Standardize, Step
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.policy import First, Linear, PolicyDescription, Standardize, Step
 from edge_pulse_cloud.checkpoints.contents import (
     Actor,
     Contents,

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from edge_pulse.bundle.policy import Clip, Linear, Normalize, PolicyDescription, Rescale, Step, Tanh
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.policy import Clip, Linear, Normalize, PolicyDescription, Rescale, Step, Tanh
 from edge_pulse_cloud.checkpoints.contents import Actor
 from edge_pulse_cloud.checkpoints.layers import (
     CannotRunError,

@@ -10,18 +10,18 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
+from edge_pulse.catalogue.database import Database
 from edge_pulse.cli.options import whole_number
-from edge_pulse.store.database import Database
-from edge_pulse_cloud.steering.arguments import CommandLineOnly, add_fleet_argument
-from edge_pulse_cloud.steering.folder import (
+from edge_pulse_cloud.operations.arguments import CommandLineOnly, add_fleet_argument
+from edge_pulse_cloud.operations.folder import (
     fleet_folder,
     has_catalogue,
     known_channel,
     known_devices,
     texts,
 )
-from edge_pulse_cloud.steering.log import PUBLISH, Entry, entries, folded
-from edge_pulse_cloud.steering.wording import say, table, unknown
+from edge_pulse_cloud.operations.log import PUBLISH, Entry, entries, folded
+from edge_pulse_cloud.operations.wording import say, table, unknown
 
 JSON_FORMAT = 1
 MAX_LIMIT = 1_000_000

@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
+from edge_pulse.bundle.precision import PRECISIONS
+from edge_pulse.bundle.release import pack
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.precision import PRECISIONS
-from edge_pulse.release import pack
 from edge_pulse_cloud.checkpoints import (
     ReadOptions,
     add_read_arguments,

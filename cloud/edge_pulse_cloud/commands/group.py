@@ -5,10 +5,10 @@ Groups belong to the fleet, not to a channel. A device may be in several.
 
 import argparse
 
-from edge_pulse_cloud.steering import groups
-from edge_pulse_cloud.steering.arguments import add_fleet_argument, add_reason_argument
-from edge_pulse_cloud.steering.folder import fleet_folder
-from edge_pulse_cloud.steering.wording import say
+from edge_pulse_cloud.operations import groups
+from edge_pulse_cloud.operations.arguments import add_fleet_argument, add_reason_argument
+from edge_pulse_cloud.operations.folder import fleet_folder
+from edge_pulse_cloud.operations.wording import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,8 @@ A release that is still kept can be pinned, or rolled back to.
 import argparse
 from pathlib import Path
 
+from edge_pulse.catalogue.audit import MAX_PUBLISHED_ENTRIES
 from edge_pulse.cli.options import whole_number
-from edge_pulse.store.audit import MAX_PUBLISHED_ENTRIES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from edge_pulse_cloud.fleet.screen import show
-    from edge_pulse_cloud.fleet.text import as_json, history_lines
-    from edge_pulse_cloud.fleet.view import FleetView
+    from edge_pulse_cloud.status.screen import show
+    from edge_pulse_cloud.status.text import as_json, history_lines
+    from edge_pulse_cloud.status.view import FleetView
 
     history = FleetView(args.fleet, args.channel).history(args.limit)
     show([as_json(history)] if args.json else history_lines(history))

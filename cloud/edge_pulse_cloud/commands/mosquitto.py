@@ -8,7 +8,7 @@ import shlex
 from pathlib import Path
 
 from edge_pulse.events import printable
-from edge_pulse.trust.fleet import path_of
+from edge_pulse.keys.folders import path_of
 from edge_pulse_cloud.broker_access import ACL_FILE, CLOUD_USER, PASSWORDS_FILE, write_access
 
 _MOST_LISTED = 20

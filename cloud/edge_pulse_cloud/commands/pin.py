@@ -5,8 +5,8 @@ A device's pin is stronger than its group's, and that than the channel's.
 
 import argparse
 
-from edge_pulse_cloud.steering.arguments import add_steering_arguments, version_number
-from edge_pulse_cloud.steering.helm import steering_by
+from edge_pulse_cloud.operations.arguments import add_steering_arguments, version_number
+from edge_pulse_cloud.operations.pins import steering_by
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

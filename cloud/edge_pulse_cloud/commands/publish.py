@@ -7,6 +7,7 @@ import argparse
 from pathlib import Path
 
 from edge_pulse import Publisher
+from edge_pulse.bundle.precision import Precision
 from edge_pulse.cli.options import (
     add_broker_arguments,
     add_chunk_argument,
@@ -17,7 +18,6 @@ from edge_pulse.cli.options import (
 )
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import printable
-from edge_pulse.precision import Precision
 from edge_pulse_cloud.checkpoints import add_read_arguments, read_checkpoint, read_options_from
 from edge_pulse_cloud.fetching import wait_while_devices_fetch
 

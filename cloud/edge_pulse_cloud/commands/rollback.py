@@ -6,12 +6,12 @@ return, unless --to is given. For a group or devices, a rollback is a pin.
 
 import argparse
 
-from edge_pulse_cloud.steering.arguments import (
+from edge_pulse_cloud.operations.arguments import (
     CommandLineOnly,
     add_steering_arguments,
     version_number,
 )
-from edge_pulse_cloud.steering.helm import steering_by
+from edge_pulse_cloud.operations.pins import steering_by
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,6 +12,10 @@ from pathlib import Path
 
 import msgspec
 
+from edge_pulse.catalogue.assignments import Steering
+from edge_pulse.catalogue.audit import operator
+from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.cli.options import number, whole_number
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import printable
@@ -20,13 +24,9 @@ from edge_pulse.rollouts.controls import Controls
 from edge_pulse.rollouts.engine import some_names
 from edge_pulse.rollouts.progress import RolloutProgress, recent_rollouts
 from edge_pulse.rollouts.settings import MAX_LATER_STAGES, Settings, settings_of
-from edge_pulse.store.audit import operator
-from edge_pulse.store.database import Database
-from edge_pulse.store.schema import CATALOGUE
-from edge_pulse.store.steering import Steering
-from edge_pulse_cloud.fleet.files import read_only
-from edge_pulse_cloud.steering.arguments import add_fleet_argument
-from edge_pulse_cloud.steering.folder import fleet_folder, is_served, steering_of
+from edge_pulse_cloud.operations.arguments import add_fleet_argument
+from edge_pulse_cloud.operations.folder import fleet_folder, is_served, steering_of
+from edge_pulse_cloud.status.files import read_only
 
 JSON_FORMAT = 1
 _ROLLOUTS_SHOWN = 5

@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from edge_pulse_cloud.dashboard.server import Dashboard
-    from edge_pulse_cloud.fleet.view import FleetView
+    from edge_pulse_cloud.status.view import FleetView
 
     with stop_signals() as stopping, ExitStack() as stack:
         stack.enter_context(

@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from edge_pulse_cloud.fleet.screen import show, watch
-    from edge_pulse_cloud.fleet.text import as_json, status_lines
-    from edge_pulse_cloud.fleet.view import FleetView
+    from edge_pulse_cloud.status.screen import show, watch
+    from edge_pulse_cloud.status.text import as_json, status_lines
+    from edge_pulse_cloud.status.view import FleetView
 
     view = FleetView(args.fleet, args.channel)
 

@@ -28,8 +28,8 @@ from edge_pulse.cli.signals import stop_signals
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
 from edge_pulse.extras import require_extra
+from edge_pulse.keys.folders import load_fleet
 from edge_pulse.names import checked_name
-from edge_pulse.trust.fleet import load_fleet
 from edge_pulse_cloud.learner.config import PPOConfig
 from edge_pulse_cloud.learner.mujoco_warnings import log_mujoco_warnings
 from edge_pulse_cloud.training.fleet_settings import add_fleet_arguments, fleet_settings_from

@@ -2,8 +2,8 @@
 
 import argparse
 
-from edge_pulse_cloud.steering.arguments import add_steering_arguments
-from edge_pulse_cloud.steering.helm import steering_by
+from edge_pulse_cloud.operations.arguments import add_steering_arguments
+from edge_pulse_cloud.operations.pins import steering_by
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,8 +11,8 @@ import msgspec
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
 from edge_pulse_cloud.dashboard.metrics import render_metrics
-from edge_pulse_cloud.fleet.model import FORMAT, Snapshot
-from edge_pulse_cloud.fleet.view import FleetView
+from edge_pulse_cloud.status.model import FORMAT, Snapshot
+from edge_pulse_cloud.status.view import FleetView
 
 LEAST_AGE_S = 1.0
 _REST_FACTOR = 10  # a large fleet is read less often, so that reading takes a tenth of a core

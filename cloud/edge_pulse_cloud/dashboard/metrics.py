@@ -6,7 +6,7 @@ Versions are values, never labels: a trainer publishes thousands, and each would
 from collections.abc import Callable, Mapping
 from typing import get_args
 
-from edge_pulse_cloud.fleet.model import Device, Presence, Problem, Snapshot
+from edge_pulse_cloud.status.model import Device, Presence, Problem, Snapshot
 
 MAX_DEVICES_WITH_SERIES = 2_000
 

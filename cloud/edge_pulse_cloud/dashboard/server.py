@@ -20,7 +20,7 @@ from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
 from edge_pulse_cloud.dashboard.address import DEFAULT_ADDRESS, LOOPBACK, Address, is_allowed_host
 from edge_pulse_cloud.dashboard.feed import Feed
-from edge_pulse_cloud.fleet.view import FleetView
+from edge_pulse_cloud.status.view import FleetView
 
 MAX_CONNECTIONS = 32
 CONNECTION_S = 20.0  # from its start to its end, however slowly its bytes come

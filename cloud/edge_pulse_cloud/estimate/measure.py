@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from edge_pulse import EdgePulseError, encode_patch
-from edge_pulse.precision import Precision
+from edge_pulse.bundle.precision import Precision
 from edge_pulse_cloud.estimate import baselines
 from edge_pulse_cloud.estimate.baselines import Weights
 

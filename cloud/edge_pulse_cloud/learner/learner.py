@@ -10,11 +10,11 @@ import torch
 from gymnasium.spaces import Box
 
 from edge_pulse.errors import EdgePulseError
+from edge_pulse_cloud.learner.batch import Collector, Rollout
 from edge_pulse_cloud.learner.config import PPOConfig
 from edge_pulse_cloud.learner.networks import ActorCritic
 from edge_pulse_cloud.learner.parallel import Ranks
 from edge_pulse_cloud.learner.ppo import improve
-from edge_pulse_cloud.learner.rollout import Collector, Rollout
 from edge_pulse_cloud.learner.tasks import make_envs
 
 _RECENT_EPISODES = 16

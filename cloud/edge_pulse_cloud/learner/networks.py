@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from edge_pulse import policy
+from edge_pulse.bundle import policy
 from edge_pulse_cloud.learner.config import PPOConfig
 
 _EPSILON = 1e-8

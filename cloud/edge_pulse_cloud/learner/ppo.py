@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edge_pulse_cloud.learner.batch import Rollout
 from edge_pulse_cloud.learner.config import PPOConfig
 from edge_pulse_cloud.learner.networks import ActorCritic
 from edge_pulse_cloud.learner.parallel import Ranks
-from edge_pulse_cloud.learner.rollout import Rollout
 
 MAX_IMPORTANCE = 2.0
 _MAX_LOG_RATIO = 20.0

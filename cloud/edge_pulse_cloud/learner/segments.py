@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from edge_pulse.experience import Segment
-from edge_pulse_cloud.learner.rollout import Rollout
+from edge_pulse.bundle.experience import Segment
+from edge_pulse_cloud.learner.batch import Rollout
 
 
 def join_segments(segments: Sequence[Segment], gamma: float, device: torch.device) -> Rollout:

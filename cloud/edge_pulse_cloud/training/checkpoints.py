@@ -12,9 +12,9 @@ import msgspec
 import torch
 
 from edge_pulse.budget import ActionBudget
+from edge_pulse.disk import FileLock, make_folder, sync_path
 from edge_pulse.errors import EdgePulseError, StoreError
 from edge_pulse.names import escaped
-from edge_pulse.store.disk import FileLock, make_folder, sync_path
 from edge_pulse_cloud.learner.config import PPOConfig
 from edge_pulse_cloud.learner.learner import Learner
 

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 
 from edge_pulse import Receipt, Uploads
+from edge_pulse.bundle.experience import require_segment_fits
+from edge_pulse.bundle.exploration import LEAST_STD, MOST_STD, Exploration, Lockstep
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
-from edge_pulse.experience import require_segment_fits
-from edge_pulse.exploration import LEAST_STD, MOST_STD, Exploration, Lockstep
-from edge_pulse.uploads import MAX_WAITING
+from edge_pulse.publishing.uploads import MAX_WAITING
 from edge_pulse_cloud.learner.learner import Learner
 from edge_pulse_cloud.learner.segments import join_segments
 from edge_pulse_cloud.training.fleet_settings import FleetSettings

@@ -5,10 +5,10 @@ from collections import Counter, deque
 from typing import NamedTuple
 
 from edge_pulse import Receipt, Upload
+from edge_pulse.bundle.experience import Segment, decode_segment
+from edge_pulse.bundle.exploration import Exploration
 from edge_pulse.errors import MessageError
 from edge_pulse.events import emit
-from edge_pulse.experience import Segment, decode_segment
-from edge_pulse.exploration import Exploration
 from edge_pulse_cloud.learner.learner import Learner
 from edge_pulse_cloud.training.fleet_settings import FleetSettings
 from edge_pulse_cloud.training.screening import check_outliers, check_segment, usual_scales

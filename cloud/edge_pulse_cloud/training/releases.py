@@ -4,9 +4,9 @@ from torch import Tensor
 
 from edge_pulse import Publisher, Receipt
 from edge_pulse.budget import ActionBudget
-from edge_pulse.exploration import EXPLORATION_FILE, Exploration
-from edge_pulse.gates import GATES_FILE, Gates
-from edge_pulse.policy import POLICY_FILE
+from edge_pulse.bundle.exploration import EXPLORATION_FILE, Exploration
+from edge_pulse.bundle.gates import GATES_FILE, Gates
+from edge_pulse.bundle.policy import POLICY_FILE
 from edge_pulse_cloud.learner.learner import Learner
 
 

@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from edge_pulse import EdgePulseError, Gates
 from edge_pulse.budget import ActionBudget, running
 from edge_pulse.budget.samples import LEAST_OBSERVATIONS
+from edge_pulse.bundle.policy import POLICY_FILE
+from edge_pulse.bundle.precision import Precision
 from edge_pulse.codec import to_array
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.events import emit
-from edge_pulse.policy import POLICY_FILE
-from edge_pulse.precision import Precision
 from edge_pulse_cloud.checkpoints import Checkpoint
 from edge_pulse_cloud.checkpoints.contents import Actor
 from edge_pulse_cloud.checkpoints.sb3_policy import Normaliser, Sb3Policy, actor_of

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from edge_pulse.bundle.experience import Segment
+from edge_pulse.bundle.exploration import Exploration
 from edge_pulse.errors import MessageError
-from edge_pulse.experience import Segment
-from edge_pulse.exploration import Exploration
 from edge_pulse_cloud.learner.learner import Learner
 
 MAX_MAGNITUDE = 1e9

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from edge_pulse import Publisher
+from edge_pulse.bundle.gates import GATES_FILE
 from edge_pulse.errors import EdgePulseError, StoreError
 from edge_pulse.events import emit
-from edge_pulse.gates import GATES_FILE
 from edge_pulse_cloud.checkpoints import (
     Checkpoint,
     IncompleteError,

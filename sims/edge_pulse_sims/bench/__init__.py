@@ -1,1 +1,1 @@
-"""`edge-pulse bench`: records traces, measures them, and writes docs/performance.md."""
+"""`edge-pulse bench`: records traces, measures them, and writes docs/results/performance.md."""

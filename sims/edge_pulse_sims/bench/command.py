@@ -1,11 +1,11 @@
 """Measure patches beside other formats, on training traces that it records.
 
 Trains PPO on three robots and fine-tunes a language model, which it downloads. It then writes the
-tables and plots of docs/performance.md to DIR/report.md. It needs mosquitto and zstd on PATH. What
-is already in DIR is kept, so a stopped run goes on where it was.
+tables and plots of docs/results/performance.md to DIR/report.md. It needs mosquitto and zstd on
+PATH. What is already in DIR is kept, so a stopped run goes on where it was.
 
-`--suite paper` writes those of docs/paper.md instead: sparsity, bit-identical training, and the
-learner's utilisation on slow links.
+`--suite paper` writes those of docs/results/paper.md instead: sparsity, bit-identical training,
+and the learner's utilisation on slow links.
 """
 
 import argparse

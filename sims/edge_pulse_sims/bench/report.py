@@ -42,7 +42,7 @@ def read_marked_page(page: Path) -> str:
     # A place without its end would swallow the prose up to the next one's.
     if not 0 < len(_PLACE.findall(text)) == text.count("<!-- bench: "):
         raise EdgePulseError(
-            f"{page} needs each table's place marked, as docs/performance.md has: "
+            f"{page} needs each table's place marked, as docs/results/performance.md has: "
             "<!-- bench: TITLE --> and then <!-- end -->"
         )
     return text

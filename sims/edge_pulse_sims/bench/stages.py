@@ -1,4 +1,4 @@
-"""Runs the stages behind docs/performance.md."""
+"""Runs the stages behind docs/results/performance.md."""
 
 from collections.abc import Callable, Collection
 from functools import partial

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from edge_pulse.budget import ActionBudget
+from edge_pulse.bundle.precision import Precision
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.precision import Precision
 from edge_pulse_cloud.estimate.baselines import Weights
 
 _ACTIVATIONS = {"Tanh": torch.tanh, "ReLU": torch.relu, "ELU": nn.functional.elu}
@@ -82,8 +82,8 @@ class Trace:
             zipfile.BadZipFile,
         ) as error:
             raise EdgePulseError(
-                f"{path} is not a trace ({error!r}); docs/performance.md gives the layout. If "
-                "`edge-pulse bench` wrote it, delete it to record it again"
+                f"{path} is not a trace ({error!r}); docs/results/performance.md gives the layout. "
+                "If `edge-pulse bench` wrote it, delete it to record it again"
             ) from error
         self.policies: list[Weights] = list(policies)
         self._budgeted: dict[float, Budgeted] = {}  # Three stages need the same one.

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from edge_pulse import Release, encode_patch
-from edge_pulse.policy import POLICY_FILE
+from edge_pulse.bundle.policy import POLICY_FILE
 from edge_pulse_cloud.estimate.baselines import Weights
 from edge_pulse_cloud.learner.config import PPOConfig
 from edge_pulse_cloud.learner.networks import Actor

@@ -11,9 +11,9 @@ from rich.console import Console
 
 from edge_pulse import Broker, EdgePulseError
 from edge_pulse.events import logger, printable
-from edge_pulse.trust.fleet import init_fleet
+from edge_pulse.keys.folders import init_fleet
 from edge_pulse_cloud.dashboard.server import Dashboard
-from edge_pulse_cloud.fleet.view import FleetView
+from edge_pulse_cloud.status.view import FleetView
 from edge_pulse_sims.demo.console import RunView, summary
 from edge_pulse_sims.demo.plan import TASK, Plan
 from edge_pulse_sims.demo.report import Clip, render_report

@@ -15,14 +15,14 @@ from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 
+from edge_pulse.bundle.precision import PRECISIONS, Precision
+from edge_pulse.catalogue.cache import ContentCache
+from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.releases import Catalogue, History
 from edge_pulse.cli.options import number, whole_number
 from edge_pulse.errors import EdgePulseError
+from edge_pulse.keys.folders import load_fleet
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name
-from edge_pulse.precision import PRECISIONS, Precision
-from edge_pulse.store.catalogue import Catalogue, History
-from edge_pulse.store.contents import ContentCache
-from edge_pulse.store.database import Database
-from edge_pulse.trust.fleet import load_fleet
 from edge_pulse_sims.link_profiles import PROFILES
 from edge_pulse_sims.simulator.chaos import run_seed
 from edge_pulse_sims.simulator.cost import Cost, cost_on

@@ -6,14 +6,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from edge_pulse.bundle.release import Release
 from edge_pulse.protocol.actions import Notice
-from edge_pulse.protocol.dispatch import MAX_REPLIES
+from edge_pulse.protocol.device.receiver import MAX_DOWNLOADS
 from edge_pulse.protocol.messages import MAX_FETCH_CHUNKS, MAX_STREAMED_BYTES, Grant
-from edge_pulse.protocol.parcels import MAX_PARCELS, MAX_QUEUED_CHUNKS
-from edge_pulse.protocol.plan import Entry, Plan
-from edge_pulse.protocol.receiver import MAX_DOWNLOADS
+from edge_pulse.protocol.publisher.dispatch import MAX_REPLIES
+from edge_pulse.protocol.publisher.plan import Entry, Plan
+from edge_pulse.protocol.publisher.transfers import MAX_PARCELS, MAX_QUEUED_CHUNKS
 from edge_pulse.protocol.wire import kind_of
-from edge_pulse.release import Release
 from edge_pulse_sims.simulator.clock import Clock
 
 Weights = Mapping[str, NDArray[Any]]

@@ -7,9 +7,9 @@ from typing import Self
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
+from edge_pulse.catalogue.releases import History
 from edge_pulse.protocol.actions import Notice
-from edge_pulse.protocol.sender import CHUNK_BYTES
-from edge_pulse.store.catalogue import History
+from edge_pulse.protocol.publisher.sender import CHUNK_BYTES
 from edge_pulse.trust.credentials import (
     Certificate,
     DeviceIdentity,

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.trust.fleet import enroll_device, init_fleet
+from edge_pulse.keys.folders import enroll_device, init_fleet
 from edge_pulse_cloud.training import checkpoints
 from edge_pulse_sims.bench.paper.plan import PaperPlan
 from edge_pulse_sims.brokers import LocalBroker
@@ -28,7 +28,7 @@ _MOST_S_PER_ROUND = 120
 _COMMAND = """
 import sys
 from edge_pulse.cli.main import main
-from edge_pulse.store.catalogue import Catalogue
+from edge_pulse.catalogue.releases import Catalogue
 Catalogue.only_snapshots = {}
 sys.exit(main(sys.argv[1:]))
 """

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from edge_pulse.budget import ActionBudget
-from edge_pulse.experience import Segment, encode_segment
-from edge_pulse.precision import Precision
+from edge_pulse.bundle.experience import Segment, encode_segment
+from edge_pulse.bundle.precision import Precision
 from edge_pulse_cloud.estimate.baselines import Weights
+from edge_pulse_cloud.learner.batch import Rollout
 from edge_pulse_cloud.learner.learner import Learner
-from edge_pulse_cloud.learner.rollout import Rollout
 from edge_pulse_sims.bench import results, timing
 from edge_pulse_sims.bench.paper.plan import FORMATS, ROBOT_RATE, PaperPlan
 from edge_pulse_sims.bench.paper.trainers import ppo_config

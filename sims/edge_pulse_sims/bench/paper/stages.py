@@ -1,4 +1,4 @@
-"""Runs the stages behind docs/paper.md."""
+"""Runs the stages behind docs/results/paper.md."""
 
 from collections.abc import Iterable
 from functools import partial

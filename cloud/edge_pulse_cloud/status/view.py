@@ -1,0 +1,127 @@
+"""Joins the catalogue, the ledger and the enrolments into one view of a channel."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from sqlite3 import Connection
+from typing import NamedTuple
+
+from msgspec import convert
+from msgspec.structs import asdict, astuple
+
+from edge_pulse.catalogue.assignments import Steering
+from edge_pulse.catalogue.cache import ContentCache
+from edge_pulse.catalogue.releases import Catalogue, History
+from edge_pulse.catalogue.reports import LEDGER, MAX_EVENTS_PER_DEVICE
+from edge_pulse.catalogue.schema import CATALOGUE
+from edge_pulse.keys.folders import Folder, enrolled_names, load_fleet, path_of
+from edge_pulse.names import DEFAULT_CHANNEL, checked_name
+from edge_pulse.rollouts.progress import RolloutProgress, recent_rollouts
+from edge_pulse_cloud.operations.folder import is_served
+from edge_pulse_cloud.status.files import read_only
+from edge_pulse_cloud.status.model import (
+    FORMAT,
+    Counts,
+    Device,
+    Event,
+    ReleaseHistory,
+    Rollout,
+    Snapshot,
+)
+from edge_pulse_cloud.status.releases import Releases
+from edge_pulse_cloud.status.reports import Reports
+
+RECENT_RELEASES = 40
+RECENT_EVENTS = 30
+RECENT_ROLLOUTS = 4
+
+
+class _Reading(NamedTuple):
+    channel: str
+    other_channels: list[str]
+    catalogue: Connection
+    releases: Releases
+    reports: Reports
+
+
+class FleetView:
+    """Each call reads the folder anew, so any thread may make one.
+
+    Without a channel, it shows the default one or, if only others are in use, the first of those.
+    """
+
+    def __init__(
+        self, fleet: Folder, channel: str | None = None, wall_clock: Callable[[], float] = time.time
+    ) -> None:
+        self._folder, self._wall_clock = path_of(fleet), wall_clock
+        self._channel = None if channel is None else checked_name("channel", channel)
+
+    def snapshot(self) -> Snapshot:
+        fleet, now = load_fleet(self._folder), self._wall_clock()
+        with self._reading(enrolled_names(self._folder)) as (channel, others, sql, releases, heard):
+            served = is_served(self._folder, channel)
+            devices = heard.devices(now, fleet.trust.epoch, served)
+            in_use, returns = _devices_by_origin(devices), heard.returns_by_tag(RECENT_RELEASES)
+            rollouts = [_rollout(each) for each in recent_rollouts(sql, channel, RECENT_ROLLOUTS)]
+            newest, target = releases.newest(RECENT_RELEASES), releases.channel_target
+            shown = {*newest, *in_use, *(each.origin or 0 for each in returns.values())}
+            shown.add(target.origin or 0 if target else 0)
+            counts = zip(*(astuple(device.counts) for device in devices), strict=True)
+            return Snapshot(
+                format=FORMAT,
+                at=now,
+                fleet=fleet.id,
+                epoch=fleet.trust.epoch,
+                channel=channel,
+                other_channels=others,
+                is_served=served,
+                is_staged=releases.is_staged,
+                release=target,
+                newest_version=newest[0] if newest else None,
+                rollouts=rollouts,
+                releases=releases.describe(shown, in_use, returns),
+                events=heard.events(RECENT_EVENTS),
+                totals=Counts(*map(sum, counts)),
+                devices=devices,
+            )
+
+    def history(self, limit: int) -> ReleaseHistory:
+        epoch = load_fleet(self._folder).trust.epoch
+        with self._reading(enrolled_names(self._folder)) as (channel, others, _, releases, heard):
+            in_use = _devices_by_origin(heard.devices(self._wall_clock(), epoch, is_served=False))
+            total = releases.count()
+            listed = releases.describe(releases.newest(limit), in_use, heard.returns_by_tag(total))
+            return ReleaseHistory(FORMAT, channel, others, releases.channel_target, total, listed)
+
+    def events_of(self, device: str) -> list[Event]:
+        with self._reading([device]) as reading:
+            return reading.reports.events(MAX_EVENTS_PER_DEVICE)
+
+    @contextmanager
+    def _reading(self, names: list[str]) -> Iterator[_Reading]:
+        with (
+            read_only(self._folder, LEDGER) as ledger,
+            read_only(self._folder, CATALOGUE) as database,
+            ledger.reading() as heard,
+        ):
+            # The ledger is read first, so that the catalogue knows each release that it names.
+            channels = {name for (name,) in heard.execute("SELECT DISTINCT channel FROM devices")}
+            with database.reading() as sql:
+                channels |= {name for (name,) in sql.execute("SELECT channel FROM releases")}
+                is_default = DEFAULT_CHANNEL in channels or not channels
+                channel = self._channel or (DEFAULT_CHANNEL if is_default else min(channels))
+                catalogue = Catalogue(database, channel, History(), ContentCache(), time.time)
+                releases = Releases(sql, Steering(catalogue))
+                reports = Reports(heard, channel, names, releases)
+                yield _Reading(channel, sorted(channels - {channel}), sql, releases, reports)
+
+
+def _devices_by_origin(devices: list[Device]) -> Counter[int]:
+    return Counter(each.running.origin for each in devices if each.running and each.running.origin)
+
+
+def _rollout(progress: RolloutProgress) -> Rollout:
+    known = {**asdict(progress), **asdict(progress.figures)}
+    known |= {"is_open": progress.is_open, "canaries": progress.canaries}
+    return convert(known, Rollout)

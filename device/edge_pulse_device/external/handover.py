@@ -1,0 +1,174 @@
+"""Hands releases to a runtime in another process, through a folder and the user's commands.
+
+For each release: write a copy, run --validate on it, switch `current`, run --on-update, and only
+then record it as accepted. Whatever ends a trial early, `current` goes back to the accepted copy.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from edge_pulse import Release, Subscriber
+from edge_pulse.bundle.gates import Gates, check_release
+from edge_pulse.errors import EdgePulseError
+from edge_pulse.events import emit
+from edge_pulse_device.control_loop import announce_activation
+from edge_pulse_device.external.current_folder import CurrentFolder
+from edge_pulse_device.external.health_watch import HealthWatch
+from edge_pulse_device.external.update_command import UpdateCommand
+from edge_pulse_device.pacer import STOP_POLL_S
+from edge_pulse_device.probation import Probation
+
+RETRY_S = 5.0
+# How long a stopping agent lets the runtime take to go back to the accepted release.
+RETURN_GRACE_S = 5.0
+
+
+class Handover:
+    """Runs on the main thread, so a slow command delays no download and skips stale releases."""
+
+    def __init__(
+        self,
+        folder: CurrentFolder,
+        own: Gates,
+        validate: UpdateCommand | None,
+        on_update: UpdateCommand | None,
+        health: HealthWatch | None,
+        stopping: Callable[[], bool],
+    ) -> None:
+        self.active_version: int | None = None
+        self._folder, self._own = folder, own
+        self._validate, self._on_update = validate, on_update
+        self._health, self._stopping = health, stopping
+        self._failed_digest: str | None = None  # accepted, and then rejected on probation
+        self._disk_error = ""
+        self._unfit_digest: str | None = None  # accepted under another --robot-id or --joints
+
+    def prepare(self, release: Release) -> None:
+        try:
+            check_release(release, robot=self._own.robot, joints=self._own.joints)
+        except EdgePulseError:
+            if self._accepted_digest() == release.digest:
+                self._unfit_digest = release.digest
+            raise
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Undo a trial that a crash or a power cut ended, before the slower store is opened."""
+        try:
+            self._go_back()
+        except OSError as error:
+            self._report_disk(error)
+        yield
+
+    def run(self, subscriber: Subscriber, probation: Probation) -> None:
+        if subscriber.current is None:
+            emit("waiting", "no release yet")
+        pending, due_s = None, 0.0
+        while not self._stopping():
+            if pending is None:
+                self._check_health(probation)
+            if subscriber.current is None or self._disk_error:  # nothing will replace it soon
+                self._unfit_digest = self._failed_digest or self._unfit_digest
+                self._failed_digest = None
+            self._withdraw_if_unfit()
+            if release := probation.take():
+                pending, due_s = release, 0.0
+            if pending is None or time.monotonic() < due_s:
+                time.sleep(STOP_POLL_S)
+                continue
+            try:
+                self._activate(pending)
+            except EdgePulseError as error:
+                if not self._stopping():  # a stop is no verdict, so the next start tries again
+                    probation.reject(pending, str(error))
+            except OSError as error:
+                self._report_disk(error)
+                self._folder.prune(keep_previous=False)
+                due_s = time.monotonic() + RETRY_S
+                continue
+            else:
+                self._failed_digest = None
+                if self._health is None:
+                    subscriber.confirm(pending)
+            pending, self._disk_error = None, ""
+
+    def _check_health(self, probation: Probation) -> None:
+        release = probation.release
+        if self._health and release and (copy := self._folder.accepted):
+            self._health.poll(probation, copy)
+            if probation.release is None:
+                self._failed_digest = release.digest
+
+    def _accepted_digest(self) -> str | None:
+        accepted = self._folder.accepted_release()
+        return accepted[1] if accepted else None
+
+    def _withdraw_if_unfit(self) -> None:
+        if self._unfit_digest is None:
+            return
+        try:
+            if self._accepted_digest() == self._unfit_digest:
+                self._folder.withdraw()
+                self.active_version = None
+            self._unfit_digest = None
+        except OSError as error:
+            self._report_disk(error)
+
+    def _activate(self, release: Release) -> None:
+        if self._folder.accepted_release() != (release.version, release.digest):
+            before = self._accepted_digest()
+            self._try(release, self._folder.write(release))
+            if self._health and before != release.digest:
+                self._health.switched(is_first=before is None)
+        elif not self._folder.is_intact(release):
+            message = f"{self._folder.link} is damaged; writing version {release.version} again"
+            emit("store_damaged", message, logging.WARNING, file=str(self._folder.link))
+            self._folder.accept(self._folder.write(release))
+            self._tell_of_accepted()
+        if release.version != self.active_version:
+            self.active_version = release.version
+            announce_activation(release.version, release.digest)
+
+    def _try(self, release: Release, copy: Path) -> None:
+        try:
+            if self._validate:
+                self._validate.run(release.version, release.digest, copy, self._stopping)
+            if self._on_update:
+                self._folder.show(copy)
+                self._on_update.run(release.version, release.digest, copy, self._stopping)
+            self._folder.accept(copy)
+        except BaseException:
+            self._go_back()
+            raise
+
+    def _go_back(self) -> None:
+        if self._folder.restore():
+            self._tell_of_accepted()
+        self._folder.prune()
+
+    def _tell_of_accepted(self) -> None:
+        copy, accepted = self._folder.accepted, self._folder.accepted_release()
+        if not (self._on_update and copy and accepted):
+            return
+        version, digest = accepted
+        give_up_s = time.monotonic() + RETURN_GRACE_S
+        try:
+            self._on_update.run(
+                version, digest, copy, lambda: self._stopping() and time.monotonic() > give_up_s
+            )
+        except EdgePulseError as error:
+            message = f"the runtime may not have gone back to version {version}, as {error}"
+            emit("restore_failed", message, logging.ERROR, version=version, reason=str(error))
+
+    def _report_disk(self, error: OSError) -> None:
+        if (cause := error.strerror or str(error)) != self._disk_error:
+            self._disk_error = cause
+            emit(
+                "store_error",
+                f"cannot update {self._folder.link}: {cause}; it will be tried again, so free "
+                "some room or mend the disk",
+                logging.ERROR,
+            )

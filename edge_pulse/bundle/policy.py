@@ -1,0 +1,123 @@
+"""The declarative description of a policy, shipped in a release as `policy.json`."""
+
+from typing import Annotated
+
+import msgspec
+
+from edge_pulse.bundle.versioned_json import parse_versioned
+
+POLICY_FILE = "policy.json"
+POLICY_FORMAT = 1
+MAX_STEPS = 1024
+
+_Size = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class _Step(msgspec.Struct, frozen=True, tag_field="op", tag=str.lower, forbid_unknown_fields=True):
+    """One operation on the vector. String fields name tensors of the release."""
+
+
+class Normalize(_Step, frozen=True):
+    """`(x - mean) / sqrt(var + epsilon)`."""
+
+    mean: str
+    var: str
+    epsilon: float = 1e-8
+
+
+class Standardize(_Step, frozen=True):
+    """`(x - mean) / (std + epsilon)`."""
+
+    mean: str
+    std: str
+    epsilon: float = 0.0
+
+
+class Linear(_Step, frozen=True):
+    """`weight @ x + bias`, with the weight laid out as in torch: (outputs, inputs)."""
+
+    weight: str
+    bias: str | None = None
+
+
+class Clip(_Step, frozen=True):
+    """Limits each element. A limit is one number, or the name of a tensor with one per element."""
+
+    low: float | str
+    high: float | str
+
+
+class Rescale(_Step, frozen=True):
+    """Maps -1 to `low` and 1 to `high`, and stays between them. Limits are as for `Clip`."""
+
+    low: float | str
+    high: float | str
+
+
+class First(_Step, frozen=True):
+    """Keeps the first `count` elements."""
+
+    count: _Size
+
+
+class Tanh(_Step, frozen=True):
+    """`tanh(x)`."""
+
+
+class Relu(_Step, frozen=True):
+    """`max(x, 0)`."""
+
+
+class Elu(_Step, frozen=True):
+    """`x` where positive, else `exp(x) - 1`."""
+
+
+class Selu(_Step, frozen=True):
+    """The scaled ELU, with torch's constants."""
+
+
+class LeakyRelu(_Step, frozen=True, tag="leaky_relu"):
+    """`x` where positive, else `0.01 * x`."""
+
+
+class Sigmoid(_Step, frozen=True):
+    """`1 / (1 + exp(-x))`."""
+
+
+class Softplus(_Step, frozen=True):
+    """`log(1 + exp(x))`."""
+
+
+class Silu(_Step, frozen=True):
+    """`x * sigmoid(x)`, also called swish."""
+
+
+class Mish(_Step, frozen=True):
+    """`x * tanh(softplus(x))`."""
+
+
+class Gelu(_Step, frozen=True):
+    """`x * (1 + erf(x / sqrt(2))) / 2`, not the tanh approximation."""
+
+
+Activation = Tanh | Relu | Elu | Selu | LeakyRelu | Sigmoid | Softplus | Silu | Mish | Gelu
+Step = Normalize | Standardize | Linear | Clip | Rescale | First | Activation
+
+
+class PolicyDescription(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Steps that turn one observation into one action."""
+
+    observation_size: _Size
+    action_size: _Size
+    steps: Annotated[tuple[Step, ...], msgspec.Meta(max_length=MAX_STEPS)]
+    format: int = POLICY_FORMAT
+
+    def to_json(self) -> bytes:
+        return msgspec.json.encode(self)
+
+
+def parse_policy(text: bytes) -> PolicyDescription:
+    """Read a `policy.json`. Unknown fields are refused, since ignoring one could change actions."""
+    return parse_versioned(
+        PolicyDescription, text, POLICY_FILE, POLICY_FORMAT, "docs/reference/release-files.md"
+    )

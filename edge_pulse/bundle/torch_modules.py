@@ -1,0 +1,94 @@
+"""Loads a release into a live torch module. torch is imported only by whoever made that module."""
+
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_pulse.bundle.release import Release
+from edge_pulse.errors import EdgePulseError
+
+_WRAPPER_WORDS = ("module", "_orig_mod")  # added by DistributedDataParallel and torch.compile
+_MOST_NAMES_SHOWN = 5
+
+
+def load_into(module: Any, release: Release, *, strict: bool = True) -> None:
+    """Copy the release's weights into `module`, in place, or raise and leave it as it was.
+
+    Each tensor keeps its dtype and device. Unless `strict`, either side may have further tensors.
+    Call it from the thread that runs the module, or on a spare copy inside `prepare`.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(module, torch.nn.Module):
+        raise EdgePulseError(f"expected a torch module, not {type(module).__name__}")
+    targets, given = module.state_dict(), dict(release.weights)
+    if not targets.keys() <= given.keys():
+        targets, given = _unwrapped(targets), _unwrapped(given)
+    shared = [name for name in targets if name in given]
+    _require_live(torch, module)
+    problems = [
+        f"{name} is {given[name].shape} in the release and {tuple(targets[name].shape)} here"
+        for name in shared
+        if given[name].shape != tuple(targets[name].shape)
+    ]
+    if strict or not shared:
+        problems += [f"the release lacks {name}" for name in targets if name not in given]
+        problems += [f"the module lacks {name}" for name in given if name not in targets]
+    if problems:
+        more = ", and more" if len(problems) > _MOST_NAMES_SHOWN else ""
+        raise EdgePulseError(
+            f"version {release.version} does not fit the module: "
+            f"{', '.join(problems[:_MOST_NAMES_SHOWN])}{more}; build the trainer's architecture, "
+            "or pass strict=False if only some tensors are meant to match"
+        )
+    # Converted first, since that is what can fail.
+    sources = [_as_tensor(torch, given[name]).to(targets[name].dtype) for name in shared]
+    for name, source in zip(shared, sources, strict=True):
+        if _overflowed(torch, given[name], source):
+            raise EdgePulseError(
+                f"{name} of version {release.version} has values too large for {source.dtype}; "
+                "keep that tensor in a wider dtype"
+            )
+    with torch.inference_mode():
+        for name, source in zip(shared, sources, strict=True):
+            targets[name].copy_(source)
+
+
+def _require_live(torch: Any, module: Any) -> None:
+    """Copying into any other tensor would succeed, and leave the module's weights as they were."""
+    first, second = module.state_dict(), module.state_dict()
+    for name, tensor in first.items():
+        if not torch.is_tensor(tensor):
+            continue
+        if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise EdgePulseError(
+                f"the module's {name} has no memory yet; run a lazy module once, or call "
+                "to_empty(device=...) on one from the meta device"
+            )
+        if tensor.layout == torch.strided and tensor.data_ptr() != second[name].data_ptr():
+            raise EdgePulseError(
+                f"the module's state_dict() gives a copy of {name}; use its load_state_dict"
+            )
+
+
+def _overflowed(torch: Any, array: NDArray[Any], converted: Any) -> bool:
+    if converted.dtype != torch.float16 or array.dtype == np.float16:
+        return False
+    return int(converted.isinf().sum()) > int(np.isinf(array).sum())
+
+
+def _as_tensor(torch: Any, array: NDArray[Any]) -> Any:
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)
+    return torch.from_numpy(array.copy())
+
+
+def _unwrapped(tensors: dict[str, Any]) -> dict[str, Any]:
+    """Without wrappers' prefixes, unless that would give two tensors one name."""
+    plain = {
+        ".".join(word for word in name.split(".") if word not in _WRAPPER_WORDS): tensor
+        for name, tensor in tensors.items()
+    }
+    return plain if len(plain) == len(tensors) else tensors

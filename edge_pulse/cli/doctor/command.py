@@ -1,0 +1,165 @@
+"""Check keys, broker, TLS, ACL and packet size, and say what to mend.
+
+Give --fleet to check a publisher, --identity to check a device, or both. It is safe on a live
+fleet. The exit status is 1 if a check fails.
+"""
+
+import argparse
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from edge_pulse.cli.config_file import Table, read_config
+from edge_pulse.cli.doctor.access import GIVE_BOTH, Probes, Role, check_access
+from edge_pulse.cli.doctor.cluster import check_cluster
+from edge_pulse.cli.doctor.findings import Finding
+from edge_pulse.cli.doctor.keys import check_keys, check_private, failure_of
+from edge_pulse.cli.doctor.network import check_network
+from edge_pulse.cli.doctor.packet_size import check_packet_size
+from edge_pulse.cli.doctor.probe import Probe
+from edge_pulse.cli.options import (
+    add_broker_arguments,
+    add_chunk_argument,
+    broker_from,
+    password_in,
+)
+from edge_pulse.errors import EdgePulseError
+from edge_pulse.events import printable
+from edge_pulse.mqtt.broker import Endpoint, endpoints_of
+from edge_pulse.names import checked_name, escaped
+from edge_pulse.protocol.topics import Topics, topic_level
+from edge_pulse.trust.credentials import DeviceIdentity, PublisherIdentity
+
+_JSON_FORMAT = 1
+_LABELS = {"ok": "ok", "unknown": "?", "warning": "WARN", "failure": "FAIL"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--fleet", type=Path, metavar="FLEET_DIR", help="check as a publisher of this fleet")
+    add("--identity", type=Path, metavar="DEVICE_DIR", help="check as this device")
+    add("--json", action="store_true", help="print one JSON object a line")
+    add_chunk_argument(parser)
+    add_broker_arguments(parser)
+    title = "the device's login, if --username is the publisher's"
+    add = parser.add_argument_group(title).add_argument
+    add("--device-username", metavar="NAME", help="default: the device's name")
+    add("--device-password-file", type=Path, metavar="FILE", help="a file with its password")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not (args.fleet or args.identity):
+        raise EdgePulseError("there is nothing to check; give --fleet, --identity or both")
+    if (args.device_username or args.device_password_file) and not (args.fleet and args.identity):
+        raise EdgePulseError("a second login needs both --fleet and --identity; give both")
+    counts: Counter[str] = Counter()
+    last_remedy = None
+    for finding in _findings(args):
+        counts[finding.status] += 1
+        if args.json:
+            print(json.dumps({"format": _JSON_FORMAT, **dataclasses.asdict(finding)}), flush=True)
+            continue
+        label = _LABELS[finding.status]
+        print(printable(f"{label:<5}{finding.check:<13}{finding.message}"), flush=True)
+        if finding.remedy and finding.remedy != last_remedy:
+            print(printable(f"{'':<18}-> {finding.remedy}"), flush=True)
+        last_remedy = finding.remedy
+    if not args.json:
+        print(
+            f"{counts['ok']} passed, {counts['failure']} failed, {counts['warning']} to look at, "
+            f"{counts['unknown']} could not be told."
+        )
+    return 1 if counts["failure"] else 0
+
+
+def _findings(args: argparse.Namespace) -> Iterator[Finding]:
+    findings, publisher, device = check_keys(args.fleet, args.identity)
+    yield from findings
+    secret_files = [args.password_file, args.device_password_file, args.key_file]
+    if args.config and args.config.is_file() and _holds_password(read_config(args.config)):
+        secret_files.append(args.config)
+    yield from check_private(path for path in secret_files if path)
+    try:
+        yield from _check_addresses(args, publisher, device)
+    except EdgePulseError as error:
+        yield failure_of("broker", error)
+
+
+def _holds_password(table: Table) -> bool:
+    tables = (value for value in table.values() if isinstance(value, dict))
+    return "password" in table or any(map(_holds_password, tables))
+
+
+def _check_addresses(
+    args: argparse.Namespace, publisher: PublisherIdentity | None, device: DeviceIdentity | None
+) -> Iterator[Finding]:
+    endpoints, channel = endpoints_of(broker_from(args)), checked_name("channel", args.channel)
+    reached = []
+    for endpoint in endpoints:
+        prefix, is_reached = f"{endpoint.name}: " if len(endpoints) > 1 else "", False
+        try:
+            for finding in _check_broker(args, endpoint, channel, publisher, device):
+                is_reached |= (finding.check, finding.status) == ("login", "ok")
+                yield dataclasses.replace(finding, message=prefix + finding.message)
+        except EdgePulseError as error:
+            failure, is_reached = failure_of("broker", error), False
+            yield dataclasses.replace(failure, message=prefix + failure.message)
+        reached += [endpoint] if is_reached else []
+    if len(reached) > 1 and (identity := publisher or device):
+        yield from check_cluster(reached, Topics(identity.fleet.id, channel))
+
+
+def _check_broker(
+    args: argparse.Namespace,
+    endpoint: Endpoint,
+    channel: str,
+    publisher: PublisherIdentity | None,
+    device: DeviceIdentity | None,
+) -> Iterator[Finding]:
+    findings = list(check_network(endpoint, args.cert_file))
+    yield from findings
+    if _has_failure(findings):
+        return
+    logins = _logins(args, endpoint, device)
+    if args.fleet and device and len(logins) < 2:
+        role = "publisher" if "device" in logins else "device"
+        message = f"could not tell what the {role} may do: this is not its login"
+        yield Finding("login", "unknown", message, f"{GIVE_BOTH} (see --device-password-file)")
+    with ExitStack() as stack:
+        sessions = {login: Probe(login) for login in logins.values()}
+        for probe in sessions.values():
+            findings = probe.log_in()
+            stack.callback(probe.close)
+            yield from findings
+            if _has_failure(findings):
+                return
+        if identity := publisher or device:
+            probes: Probes = {role: sessions[login] for role, login in logins.items()}
+            topics = Topics(identity.fleet.id, channel)
+            yield from check_access(probes, topics, device.name if device else None)
+            yield check_packet_size(probes, identity.fleet, topics, args.chunk_bytes)
+
+
+def _logins(
+    args: argparse.Namespace, endpoint: Endpoint, device: DeviceIdentity | None
+) -> dict[Role, Endpoint]:
+    if not args.fleet:
+        return {"device": endpoint}
+    if device is None:
+        return {"publisher": endpoint}
+    if args.device_username or args.device_password_file:
+        username = args.device_username or escaped(device.name)
+        password = password_in(args.device_password_file) if args.device_password_file else None
+        own = dataclasses.replace(endpoint, username=username, password=password)
+        return {"publisher": endpoint, "device": own}
+    if endpoint.username is None and args.cert_file is None:
+        return {"publisher": endpoint, "device": endpoint}
+    is_device = endpoint.username in (device.name, escaped(device.name), topic_level(device.name))
+    return {"device" if is_device else "publisher": endpoint}
+
+
+def _has_failure(findings: list[Finding]) -> bool:
+    return any(finding.status == "failure" for finding in findings)

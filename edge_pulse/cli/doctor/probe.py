@@ -1,0 +1,171 @@
+"""A blocking MQTT client that reports the broker's answer to each request. It never retains."""
+
+import secrets
+import select
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from paho.mqtt.client import topic_matches_sub
+
+from edge_pulse.cli.doctor.findings import Finding
+from edge_pulse.errors import EdgePulseError
+from edge_pulse.mqtt.broker import Endpoint
+from edge_pulse.mqtt.session import Session
+
+_ANSWER_TIMEOUT_S = 60.0
+_ARRIVAL_S = 2.0  # how long a broker may take to pass on a message that it has acknowledged
+_LOGIN_WORDS = "username and password"
+
+
+@dataclass(frozen=True)
+class Answer:
+    refusal: str | None = None
+    is_certain: bool = True  # MQTT 3.1.1 acknowledges a message that it drops
+
+
+class Probe:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self.is_mqtt5 = endpoint.mqtt_version != "3.1.1"
+        self.limits: Any = None  # the properties of an MQTT 5 CONNACK
+        self._heard: set[str] = set()  # filters that brought a message with content
+        self._heard_empty: set[str] = set()
+        self._filters: list[str] = []
+        self._reasons: dict[int, Any] = {}
+        self._session: Session
+
+    def log_in(self) -> list[Finding]:
+        """Connect as a publisher or a device would. Only without a failure is the probe usable."""
+        endpoint, is_auto = self._endpoint, self._endpoint.mqtt_version == "auto"
+        self._connect(is_probe=is_auto)
+        if is_auto and self._session.may_dislike_version:
+            self.close()
+            self.is_mqtt5 = False
+            self._connect()
+        who = f"as {endpoint.username!r}" if endpoint.username else "without a user name"
+        if problem := self._session.problem:
+            cause, _, remedy = problem.partition("; ")
+            if self._session.may_dislike_version and not remedy:
+                remedy = "check the URL's scheme and port, and --mqtt-version"
+            elif _LOGIN_WORDS in remedy:
+                remedy = "check --username and the password, and that the broker has reloaded them"
+            message = f"cannot log in {who}: {cause}"
+            return [Finding("login", "failure", message, remedy or "see the broker's log")]
+        version = "5" if self.is_mqtt5 else "3.1.1"
+        findings = [Finding("login", "ok", f"logged in {who}, with MQTT {version}")]
+        for name, feature in (("RetainAvailable", "retained messages"), ("MaximumQoS", "QoS 1")):
+            if not getattr(self.limits, name, 1):
+                message = f"the broker does not allow {feature}"
+                findings.append(Finding("broker", "failure", message, f"enable {feature}"))
+        return findings
+
+    def subscribe(self, topic_filter: str) -> Answer:
+        self._revive()
+        if topic_filter not in self._filters:
+            self._filters.append(topic_filter)
+        answer = self._answer(self._session.client.subscribe(topic_filter)[1])
+        if answer.refusal:
+            self._filters.remove(topic_filter)
+        return answer
+
+    def unsubscribe(self, topic_filter: str) -> None:
+        if topic_filter in self._filters:
+            self._filters.remove(topic_filter)
+            self._heard.discard(topic_filter)
+            if not self._session.problem:
+                self._session.client.unsubscribe(topic_filter)
+
+    def publish(self, topic: str, payload: bytes = b"") -> Answer:
+        for _ in range(2):  # one lost connection may be the link's fault, and no refusal
+            self._revive()
+            answer = self._answer(self._session.client.publish(topic, payload, qos=1).mid)
+            if not self._session.problem:
+                break
+        return answer if answer.refusal else Answer(is_certain=self.is_mqtt5)
+
+    def forget_empty(self, topic_filter: str) -> None:
+        self._heard_empty.discard(topic_filter)
+
+    def hears_empty(self, topic_filter: str, is_expected: bool) -> bool:
+        """Whether a probe's message arrives. The fleet's own are never empty."""
+        return self._arrives(topic_filter, self._heard_empty, _ARRIVAL_S if is_expected else 0)
+
+    def hears(self, topic_filter: str, is_expected: bool = False) -> bool:
+        """Whether a message with content arrives."""
+        return self._arrives(topic_filter, self._heard, _ARRIVAL_S if is_expected else 0)
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _connect(self, is_probe: bool = False) -> None:
+        client_id = f"ep-doctor-{secrets.token_hex(6)}"
+        session = self._session = Session(
+            self._endpoint,
+            client_id,
+            self.is_mqtt5,
+            is_probe,
+            will=None,
+            on_message=self._received,
+            on_acknowledged=lambda: None,
+        )
+        client, connected = session.client, session.client.on_connect
+
+        def on_connect(*arguments: Any) -> None:
+            self.limits = arguments[-1]
+            if connected:
+                connected(*arguments)
+
+        self._reasons.clear()
+        client.on_connect = on_connect
+        client.on_publish = lambda _c, _u, mid, reason, _p: self._reasons.update({mid: reason})
+        client.on_subscribe = lambda _c, _u, mid, codes, _p: self._reasons.update({mid: codes[0]})
+        try:
+            session.connect()
+        except Exception:  # paho raises many kinds on an answer that is not a WebSocket's
+            session.problem = "the handshake failed; check the URL's scheme, port and path"
+        self._work_until(lambda: session.accepted_at is not None, _ANSWER_TIMEOUT_S)
+
+    def _arrives(self, topic_filter: str, heard: set[str], within_s: float) -> bool:
+        if topic_filter not in heard and topic_filter in self._filters:
+            self.subscribe(topic_filter)  # its answer queues behind what a slow link still holds
+            self._work_until(lambda: topic_filter in heard, within_s)
+        return topic_filter in heard
+
+    def _revive(self) -> None:
+        """Some brokers refuse a request by ending the session."""
+        if self._session.problem:
+            self.close()
+            self._connect()
+            if self._session.problem:
+                raise EdgePulseError(f"lost the broker: {self._session.problem}")
+            for topic_filter in self._filters:
+                self._answer(self._session.client.subscribe(topic_filter)[1])
+
+    def _answer(self, message_id: int | None) -> Answer:
+        self._work_until(lambda: message_id in self._reasons, _ANSWER_TIMEOUT_S)
+        if message_id is not None and message_id in self._reasons:
+            reason = self._reasons.pop(message_id)
+            return Answer(str(reason) if reason.is_failure else None)
+        if not self._session.problem:
+            raise EdgePulseError("the broker stopped answering; check the link, and try again")
+        return Answer(self._session.problem.partition("; ")[0])
+
+    def _work_until(self, is_done: Callable[[], bool], timeout_s: float) -> None:
+        session, give_up_at = self._session, time.monotonic() + timeout_s
+        while not (is_done() or session.problem) and time.monotonic() < give_up_at:
+            poller, is_readable = select.poll(), session.has_buffered_input
+            if not is_readable and (connection := session.client.socket()):
+                poller.register(connection.fileno(), select.POLLIN)
+                is_readable = bool(poller.poll(20))
+            try:
+                session.work(is_readable)
+            except Exception:  # paho raises many kinds on bytes that are not MQTT
+                session.problem = "its answer was not valid MQTT"
+                session.may_dislike_version = True
+
+    def _received(self, topic: str, payload: bytes) -> None:
+        for topic_filter in self._filters:
+            if topic_matches_sub(topic_filter, topic):
+                (self._heard if payload else self._heard_empty).add(topic_filter)

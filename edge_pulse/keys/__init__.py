@@ -1,0 +1,1 @@
+"""Key files on disk: loading them, enrolment, rotation and revocation."""

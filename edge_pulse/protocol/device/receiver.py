@@ -1,0 +1,435 @@
+"""The device's side of the protocol.
+
+The device holds one release, and knows the newest head that it has seen. While they differ it
+is behind, and it does the first of these that it can:
+
+1. Hand over a complete download that applies to what it holds (`ready`).
+2. Fetch what is missing of the usable download that lacks the fewest bytes.
+3. Say what it holds, until the publisher offers a transfer.
+
+Step patches pushed to the whole channel are downloads like any other. Repeats, old versions and
+gaps need no case of their own: they are downloads that are done, obsolete or not yet usable.
+"""
+
+import logging
+from collections.abc import Callable
+from math import inf
+from random import Random
+
+from edge_pulse.errors import MessageError
+from edge_pulse.protocol.actions import (
+    Action,
+    Notice,
+    Publish,
+    Reconnect,
+    Subscribe,
+    Unsubscribe,
+)
+from edge_pulse.protocol.device.heads import Standing
+from edge_pulse.protocol.device.heartbeat import Heartbeat
+from edge_pulse.protocol.device.stream import StreamChoice
+from edge_pulse.protocol.download import Download, FetchWindow
+from edge_pulse.protocol.messages import (
+    HEAD_EVERY_S,
+    MAX_STREAMED_BYTES,
+    NO_BASE,
+    Chunk,
+    CrowdOffer,
+    Fetch,
+    Head,
+    Offer,
+    SignedHead,
+    Status,
+    Transfer,
+    join_patches,
+)
+from edge_pulse.protocol.pacing import Backoff
+from edge_pulse.protocol.publisher.crowd import asker_tag
+from edge_pulse.protocol.topics import Topics
+from edge_pulse.protocol.wire import Wire
+from edge_pulse.trust.credentials import DeviceIdentity
+
+FROM_STORE = b"stored"  # the id of a download whose content is already on disk
+MAX_DOWNLOADS = 16
+STATUS_EVERY_S = 60.0
+_GAP_GRACE_S = 0.3  # a missing patch may only have been overtaken
+_RECONSIDER_S = 30.0  # how often a long download asks whether something cheaper has come up
+_ALERT_S = 5.0
+_PROMPT_S = 1.0
+_HEADS_MISSED_S = 1.5 * HEAD_EVERY_S
+_NO_PATCHES = join_patches([])
+
+
+class Receiver:
+    def __init__(
+        self,
+        identity: DeviceIdentity,
+        wire: Wire,
+        topics: Topics,
+        instance: bytes,
+        rng: Random,
+        *,
+        standing: Standing,
+        max_bytes: int,
+        max_bytes_per_s: float | None,
+        keep_chunk: Callable[[bytes, bytes], None],
+        on_too_large: Callable[[Head], None],
+        is_stored: Callable[[bytes], bool],
+    ) -> None:
+        """`keep_chunk(transfer id, message)` gets what `restore` should after a restart."""
+        self._identity, self._rng, self._max_bytes = identity, rng, max_bytes
+        self._wire, self._topics, self._instance = wire, topics, instance
+        self._keep_chunk, self._on_too_large = keep_chunk, on_too_large
+        self._is_stored = is_stored
+        self._standing = standing
+        self._conflict: Head | None = None
+        self._downloads: dict[bytes, Download] = {}
+        self._window = FetchWindow(rng, max_bytes_per_s)
+        # A push cannot be paced, so a device with a cap on its rate fetches everything.
+        self._stream = StreamChoice(rng, allowed=max_bytes_per_s is None)
+        self._heartbeat = Heartbeat()
+        self._asking = Backoff(rng, first_s=3.0, most_s=STATUS_EVERY_S)
+        self._storing = Backoff(rng, first_s=2.0, most_s=30.0)
+        self._status_sent_at = self._store_at = self._pushed_at = self._head_heard_at = -inf
+        self._status_at = self._ask_at = inf
+        self._actions: list[Action] = []
+        self.online = self._is_in_crowd = False
+        self._adopt_newest_if_held()  # after damage, only its version may have been lost
+
+    @property
+    def streaming(self) -> bool:
+        return self._stream.on and not self._standing.is_pinned
+
+    @property
+    def queue_lengths(self) -> dict[str, int]:
+        return {"downloads": len(self._downloads), "asked chunks": len(self._window.asked)}
+
+    def connected(self, now: float) -> None:
+        self.online, self._head_heard_at = True, -inf  # the broker may have lost the retained one
+        self._stream.restart()
+        self._asking.reset()
+        topics = (self._topics.to_device(self._identity.name), self._topics.head)
+        self._actions.append(Subscribe((*topics, self._topics.step) if self.streaming else topics))
+        self._status_at = self._ask_at = now + self._rng.uniform(0.02, _GAP_GRACE_S)
+
+    def disconnected(self) -> None:
+        self.online = self._is_in_crowd = False
+        self._window.start(None)
+        self._actions = [action for action in self._actions if isinstance(action, Notice)]
+
+    def restore(self, message: bytes) -> None:
+        """Take back a chunk that `keep_chunk` was given before a restart."""
+        try:
+            target, chunk = self._wire.open_from_publisher(message)
+        except MessageError:
+            return  # it will be fetched again
+        own = self._standing.addressed_here(target)
+        if own and self._consider(-inf, own) and isinstance(chunk, Chunk):
+            download = self._downloads.get(chunk.transfer.id) or self._begin(chunk.transfer, own)
+            if download and chunk.index not in download.chunks:
+                download.add(chunk.index, chunk.data)
+
+    def receive(self, now: float, topic: str, payload: bytes) -> None:
+        """Take a message about a release, or raise MessageError."""
+        signed, message = self._wire.open_from_publisher(payload)
+        if isinstance(message, CrowdOffer) and asker_tag(self._identity.name) not in message.askers:
+            return
+        if isinstance(message, Offer):
+            self._downloads.pop(message.withdrawn, None)
+        is_beat = isinstance(message, Head) and not message.audience
+        if is_beat and self._heartbeat.is_broken_by(now, signed.head) and self._standing.is_pinned:
+            self.show_status(now)  # a publisher that has just started cannot know who was unpinned
+        # A download that was once meant for this device may finish, whatever has come since.
+        begun = self._downloads.get(message.transfer.id) if isinstance(message, Chunk) else None
+        known, target = (
+            self._standing.newest,
+            begun.target if begun else self._standing.addressed_here(signed),
+        )
+        if target is None:
+            if signed.head.audience == self._standing.audience:
+                self.show_status(now)  # it came too late, and must be issued again
+            elif isinstance(message, Head):
+                self._window.publisher_is_alive()
+            return
+        is_news = self._consider(now, target)
+        if isinstance(message, Head):
+            self._on_head(now, message, is_first_seen=self._standing.newest is not known)
+        if not is_news:
+            return
+        if target.head.digest == self._standing.base:
+            self._adopt(target)
+        elif self._standing.newest is not known and self._is_stored(target.head.digest):
+            self._adopt(target, FROM_STORE)
+        elif isinstance(message, Offer):
+            self._on_offer(message.transfer, target)
+        elif isinstance(message, Chunk):
+            self._on_chunk(now, message, target, payload, pushed=topic == self._topics.step)
+
+    def show_status(self, now: float) -> None:
+        """Tell the publisher soon where this device stands."""
+        at = max(now, self._status_sent_at + _PROMPT_S) + self._rng.uniform(0.05, _GAP_GRACE_S)
+        self._status_at = min(self._status_at, at)
+
+    def keys_changed(self, now: float) -> None:
+        """What a retired key signed is no longer worth finishing."""
+        self._standing.floor = max(self._standing.floor, (self._wire.epoch, 0))
+        self._forget_obsolete()
+        self._asking.reset()
+        self.show_status(now)
+
+    def ready(self, now: float) -> Download | None:
+        """Return a complete download. The caller answers with one of the four below."""
+        best = self._best_download()
+        return best if best and not best.missing_bytes and now >= self._store_at else None
+
+    def stored(self, now: float, download: Download) -> None:
+        self._standing.note_stored(download.target)
+        self._storing.reset()
+        self._stream.stored(now)
+        self._asking.reset()
+        self._ask_at = now + _GAP_GRACE_S
+        self._forget_obsolete()
+        if (
+            self._standing.newest is None
+            or self._standing.newest.head.order <= download.target.head.order
+        ):
+            self._set_newest(download.target)
+        self._adopt_newest_if_held()
+
+    def unusable(self, now: float, download: Download) -> None:
+        """The patches did not give the head's content: try a snapshot, then wait for a new head."""
+        del self._downloads[download.transfer.id]
+        if download.transfer.base == NO_BASE and download.transfer.id != FROM_STORE:
+            self._standing.given_up = download.target.head
+        self._standing.base_is_suspect = download.transfer.base != NO_BASE
+        self._ask_at = now + self._asking.next_delay_s()
+
+    def too_large(self, head: Head) -> None:
+        """Give up on a release, and wait for a newer one."""
+        self._standing.given_up = head
+        self._forget_obsolete()
+        self._on_too_large(head)
+
+    def postpone(self, now: float) -> None:
+        """There was no room. The download is kept, so that trying again costs no traffic."""
+        self._store_at = now + self._storing.next_delay_s()
+
+    def poll(self, now: float) -> list[Action]:
+        if self.online:
+            self._fetch(now)
+            self._join_or_leave_crowd()
+            if now >= self._next_status_at:
+                self._send_status(now)
+            if now >= self._rejoin_at:
+                self._stream.rejoin(now)
+                message = "caught up; taking every step patch again"
+                self._actions += [
+                    Subscribe((self._topics.step,)),
+                    Notice("link_recovered", message, logging.INFO),
+                ]
+        actions, self._actions = self._actions, []
+        return actions
+
+    @property
+    def deadline(self) -> float:
+        """When to call `ready` and `poll` next, if nothing arrives before."""
+        best = self._best_download()
+        store_at = self._store_at if best and not best.missing_bytes else inf
+        if not self.online:
+            return store_at
+        return min(store_at, self._rejoin_at, self._window.deadline, self._next_status_at)
+
+    @property
+    def _rejoin_at(self) -> float:
+        return inf if self._standing.is_pinned else self._stream.retry_at(self._is_behind)
+
+    @property
+    def _is_behind(self) -> bool:
+        return self._standing.is_behind(self._wire.epoch)
+
+    def _set_newest(self, signed: SignedHead) -> None:
+        was_streaming, self._standing.newest = self.streaming, signed
+        if signed.head.audience:
+            self._standing.floor = max(self._standing.floor, signed.head.order)
+            self._forget_obsolete()
+        if self.online and self.streaming != was_streaming:
+            self._stream.restart()
+            self._actions.append(
+                (Subscribe if self.streaming else Unsubscribe)((self._topics.step,))
+            )
+
+    def _forget_obsolete(self) -> None:
+        self._downloads = {
+            k: d for k, d in self._downloads.items() if self._standing.is_new(d.target.head)
+        }
+
+    def _consider(self, now: float, signed: SignedHead) -> bool:
+        """Learn of a head, and return whether its content is wanted."""
+        head, newest = signed.head, self._standing.newest.head if self._standing.newest else None
+        if self._standing.is_contradicted_by(head):
+            self._report_conflict(head)
+        if newest is None or head.order > newest.order:
+            if not self._is_behind:
+                self._ask_at = now + _GAP_GRACE_S * self._rng.uniform(1, 2)
+            self._set_newest(signed)
+        return self._standing.is_new(head)
+
+    def _report_conflict(self, head: Head) -> None:
+        if head != self._conflict:
+            self._conflict = head
+            message = (
+                f"saw two contents for version {head.version}, and will accept only one; the "
+                "fleet folder was restored from a backup, or two copies of it are publishing"
+            )
+            self._actions.append(Notice("conflict", message, fields={"version": head.version}))
+
+    def _on_head(self, now: float, head: Head, is_first_seen: bool) -> None:
+        self._head_heard_at = now
+        if is_first_seen:  # whoever published it may be about to exit
+            self._ask_at = min(self._ask_at, now + _GAP_GRACE_S * self._rng.uniform(1, 2))
+        # A publisher is there, so a long backoff would only waste time.
+        soon = max(now, self._status_sent_at + _ALERT_S) + self._rng.uniform(_GAP_GRACE_S, 1)
+        self._ask_at = min(self._ask_at, soon)
+        self._window.publisher_is_alive()
+        if head == self._conflict or (
+            self._standing.accepted and head.order < self._standing.accepted.order
+        ):
+            # The publisher may have lost its history; our status shows it the later head.
+            self._status_at = min(self._status_at, soon + _ALERT_S)
+
+    def _adopt_newest_if_held(self) -> None:
+        newest = self._standing.newest
+        if (
+            newest
+            and newest.message
+            and self._standing.is_new(newest.head)
+            and newest.head.digest == self._standing.base
+        ):
+            self._adopt(newest)
+
+    def _adopt(self, target: SignedHead, transfer_id: bytes = b"same") -> None:
+        """A new version of a content that the device has needs no transfer."""
+        base = NO_BASE if transfer_id == FROM_STORE else self._standing.base
+        transfer = Transfer(transfer_id, target.message, base, len(_NO_PATCHES), 64)
+        self._downloads[transfer.id] = download = Download(transfer, target)
+        download.add(0, _NO_PATCHES)
+
+    def _on_offer(self, transfer: Transfer, target: SignedHead) -> None:
+        best = self._best_download()
+        if transfer.id in self._downloads or transfer.base not in (NO_BASE, self._standing.base):
+            return
+        # Changing only to fewer bytes means that even the slowest link finishes something.
+        if best and transfer.size >= best.missing_bytes:
+            return
+        if self._begin(transfer, target) and best:
+            self._downloads.pop(best.transfer.id, None)
+
+    def _on_chunk(
+        self, now: float, chunk: Chunk, target: SignedHead, payload: bytes, pushed: bool
+    ) -> None:
+        download = self._downloads.get(chunk.transfer.id)
+        if download is None and chunk.transfer.size <= MAX_STREAMED_BYTES:
+            download = self._begin(chunk.transfer, target)
+        if download is None or download.transfer != chunk.transfer:
+            return
+        if chunk.index in download.chunks:
+            return
+        download.add(chunk.index, chunk.data)
+        if download is self._window.download and self._window.arrived(now, chunk.index):
+            self._actions.append(Unsubscribe((self._topics.chunk(chunk.transfer.id, chunk.index),)))
+            if download.missing_bytes:
+                if len(download.chunks) == 1 and target.head.audience:
+                    self._keep_chunk(chunk.transfer.id, target.message)
+                self._keep_chunk(chunk.transfer.id, payload)
+        if pushed and self.streaming:
+            self._on_pushed(now, chunk, download)
+
+    def _on_pushed(self, now: float, chunk: Chunk, download: Download) -> None:
+        if len(download.chunks) > 1:
+            self._window.observe_gap(now - self._pushed_at)
+        self._pushed_at = now
+        is_last = chunk.index == chunk.transfer.chunk_count - 1
+        download.pushed_until = now + (_GAP_GRACE_S if is_last else self._window.arrival_s)
+        if self._stream.is_backlogged(now, chunk.sent_ms):
+            self._leave_stream(now, Reconnect())
+        elif len(self._downloads) >= MAX_DOWNLOADS:
+            self._leave_stream(now, Unsubscribe((self._topics.step,)))
+
+    def _leave_stream(self, now: float, how: Action) -> None:
+        self._stream.leave(now)
+        message = "releases come faster than they can be taken; fetching several steps at a time"
+        self._actions += [Notice("link_slow", message, logging.INFO), how]
+
+    def _begin(self, transfer: Transfer, target: SignedHead) -> Download | None:
+        if transfer.size > self._max_bytes:
+            self.too_large(target.head)
+            return None
+        if len(self._downloads) >= MAX_DOWNLOADS:
+            best = self._best_download()
+            del self._downloads[next(k for k, d in self._downloads.items() if d is not best)]
+        self._downloads[transfer.id] = download = Download(transfer, target)
+        return download
+
+    def _best_download(self) -> Download | None:
+        usable = [
+            d for d in self._downloads.values() if d.transfer.base in (NO_BASE, self._standing.base)
+        ]
+        # Of complete ones, the newest; it makes the others obsolete.
+        return min(usable, key=lambda d: (d.missing_bytes, -d.target.head.version), default=None)
+
+    def _fetch(self, now: float) -> None:
+        best = self._best_download()
+        download = best if best and best.missing_bytes else None
+        if download is not self._window.download:
+            if self._window.download and self._window.asked:
+                self._actions.append(Unsubscribe(self._chunk_topics(self._window.asked)))
+            self._window.start(download)
+        already_asked = set(self._window.asked)
+        if download and (indexes := self._window.due(now)):
+            if fresh := [index for index in indexes if index not in already_asked]:
+                self._actions.append(Subscribe(self._chunk_topics(fresh)))
+            transfer, version = download.transfer, download.target.head.version
+            certificate = self._identity.certificate
+            self._send(Fetch(certificate, transfer.id, transfer.base, version, tuple(indexes)))
+
+    def _join_or_leave_crowd(self) -> None:
+        """While it waits for the offer of a snapshot, that may come on a shared topic."""
+        is_waiting = self._standing.base == NO_BASE and self._best_download() is None
+        if is_waiting != self._is_in_crowd:
+            self._is_in_crowd = is_waiting
+            self._actions.append((Subscribe if is_waiting else Unsubscribe)((self._topics.crowd,)))
+
+    def _chunk_topics(self, indexes: list[int]) -> tuple[str, ...]:
+        download = self._window.download
+        return tuple(self._topics.chunk(download.transfer.id, i) for i in indexes if download)
+
+    @property
+    def _next_status_at(self) -> float:
+        if not self._is_behind:
+            return self._status_at
+        if self._best_download() is None:
+            return min(self._status_at, self._ask_at)
+        return min(self._status_at, max(self._ask_at, self._status_sent_at) + _RECONSIDER_S)
+
+    def _send_status(self, now: float) -> None:
+        best = self._best_download()
+        if best is None:
+            # While heads arrive they tell of any release, and one that is on its way to the whole
+            # channel must not be sent again to each device that happens to show its status.
+            is_in_the_dark = now > self._head_heard_at + _HEADS_MISSED_S
+            wants_newest = self._is_behind or (is_in_the_dark and self._standing.given_up is None)
+        else:
+            wants_newest = best.missing_bytes > 0 and best.target != self._standing.newest
+        head = self._standing.newest.message if self._standing.newest else b""
+        keys = self._wire.epoch, self._wire.fleet.content_key_id
+        certificate = self._identity.certificate
+        self._send(
+            Status(certificate, self._instance, self._standing.base, head, wants_newest, *keys)
+        )
+        self._status_sent_at = now
+        self._status_at = now + STATUS_EVERY_S * self._rng.uniform(0.75, 1.25)
+        self._ask_at = now + self._asking.next_delay_s()
+
+    def _send(self, message: Status | Fetch) -> None:
+        topic = self._topics.from_device(self._identity.name)
+        self._actions.append(Publish(topic, self._wire.seal(message)))

@@ -1,0 +1,1 @@
+"""The state machines that the cloud runs."""

@@ -1,0 +1,314 @@
+"""The publisher's side of the protocol, for one trust epoch.
+
+It pushes each small release to the whole channel, keeps a retained head at the broker, and
+answers devices. It never waits for one, and remembers nothing of one that it could not lose:
+every request says all that is needed to answer it.
+"""
+
+import logging
+from collections.abc import Callable
+from math import inf
+from random import Random
+
+from msgspec.structs import replace
+
+from edge_pulse.errors import EdgePulseError, MessageError, OtherKeysError
+from edge_pulse.protocol.actions import Action, Notice, Publish, Subscribe, notice_of_drop
+from edge_pulse.protocol.messages import (
+    HEAD_EVERY_S,
+    MAX_LISTS_PER_REPLY,
+    MAX_STREAMED_BYTES,
+    MAX_VERSION,
+    NO_BASE,
+    Fetch,
+    Grant,
+    Head,
+    Status,
+)
+from edge_pulse.protocol.publisher.dispatch import Dispatch
+from edge_pulse.protocol.publisher.foreign_heads import Overtaking
+from edge_pulse.protocol.publisher.plan import Entry, Plan, Releases, head_for
+from edge_pulse.protocol.publisher.reports import Reports, hear_farewell, hear_report
+from edge_pulse.protocol.publisher.roster import Device, Roster
+from edge_pulse.protocol.reports import Farewell, Report, tag_of
+from edge_pulse.protocol.topics import Topics
+from edge_pulse.protocol.wire import Wire, kind_of, signed_list_in, trust_message
+from edge_pulse.trust import cipher
+from edge_pulse.trust.credentials import PublisherIdentity, TrustList
+
+CHUNK_BYTES = 16 * 1024
+HEAD_SPACING_S = 2.0
+_RETRY_STORE_S = 5.0
+_QUIET_S = 2.0
+_REMIND_S = 12.0  # just over the time in which a device reports
+_REMINDERS = 3  # after these, a device's own Status gets it its head
+
+
+class Sender:
+    def __init__(
+        self,
+        identity: PublisherIdentity,
+        channel: str,
+        releases: Releases,
+        reports: Reports,
+        rng: Random,
+        *,
+        pushed: Entry | None,
+        must_be_fetched: bool = False,
+        chunk_bytes: int = CHUNK_BYTES,
+        adopt_trust: Callable[[bytes], None] = lambda _: None,
+    ) -> None:
+        """`pushed` is the last release that devices may be taken to have been sent.
+
+        `adopt_trust` is given a later trust list. The caller then replaces this Sender.
+        """
+        self._fleet, self._adopt_trust = identity.fleet, adopt_trust
+        self._adopted = identity.fleet  # one returned list may be what verifies the next
+        self._wire = Wire(identity.fleet, channel, identity.signing_key, rng)
+        self._topics = Topics(identity.fleet.id, channel)
+        self._releases, self._reports, self._roster = releases, reports, Roster(identity)
+        self._dispatch = Dispatch(self._wire, self._topics, releases, chunk_bytes)
+        self._overtaking = Overtaking(channel, releases, rng)
+        self._pushed = self._pushed_before = pushed
+        self._announced: Entry | None = None
+        self._told = Plan(None, {}, 0)
+        self._unconfirmed: dict[str, tuple[Head, int]] = {}  # and the reminders left
+        self._announced_at = self._asked_at = self._store_retry_at = self._remind_at = -inf
+        self._actions: list[Action] = []
+        self._online = self._is_closing = False
+        self._must_be_fetched = must_be_fetched
+        self.dropped = 0
+
+    @property
+    def queue_lengths(self) -> dict[str, int]:
+        return self._dispatch.queue_lengths
+
+    def connected(self, now: float) -> None:
+        self._online, self._announced, self._announced_at = True, None, -inf
+        self._actions.append(Subscribe((self._topics.head, self._topics.from_any_device)))
+
+    def disconnected(self) -> None:
+        self._online = False
+        self._dispatch.forget_replies()
+        self._actions = [action for action in self._actions if isinstance(action, Notice)]
+
+    def finish(self, now: float) -> bool:
+        """Stop spacing heads, and return whether the channel's release has been handed over."""
+        self._is_closing = True
+        if self._dispatch.is_pushing or self._announced != self._releases.plan().channel:
+            return False
+        # What was not pushed leaves only when devices fetch it, so let them.
+        return not self._must_be_fetched or now > max(self._announced_at, self._asked_at) + _QUIET_S
+
+    def receive(self, now: float, topic: str, payload: bytes) -> None:
+        if not payload:
+            return  # someone cleared a retained message
+        try:
+            kind = kind_of(payload)
+            if kind is Head:
+                head = self._wire.open_from_publisher(payload)[0].head
+                self._overtaking.note_if_foreign(head, self._releases.plan())
+            elif kind is TrustList:
+                self._on_trust_list(signed_list_in(payload))
+            else:
+                self._on_request(now, payload)
+        except OtherKeysError:
+            pass  # a device's Status settles that
+        except MessageError as error:
+            self.dropped += 1
+            self._actions += notice_of_drop(self.dropped, error)
+        except EdgePulseError as error:
+            self._on_store_error(now, error)
+
+    def poll(self, now: float, room: int) -> list[Action]:
+        """Return what to do, with at most `room` messages to publish."""
+        if self._online:
+            if now >= self._store_retry_at:
+                try:
+                    self._actions += self._overtaking.poll(now)
+                    plan = self._releases.plan()
+                    self._tell_exceptions(now, plan)
+                    self._push(now, plan.channel)
+                except EdgePulseError as error:
+                    self._on_store_error(now, error)
+            self._remind(now)
+            while room > 0 and (message := self._next_message(now)):
+                self._actions.append(message)
+                room -= 1
+        actions, self._actions = self._actions, []
+        return actions
+
+    @property
+    def deadline(self) -> float:
+        """When to `poll` next, given room, if nothing arrives or is published before."""
+        if not self._online:
+            return inf
+        overtake_at = max(self._overtaking.deadline, self._store_retry_at)
+        remind_at = self._remind_at if self._unconfirmed else inf
+        return min(self._head_at, self._dispatch.deadline, overtake_at, remind_at)
+
+    def _on_request(self, now: float, payload: bytes) -> None:
+        certificate, request = self._wire.open_from_device(payload, self._roster.certified)
+        device = self._roster.heard_from(certificate)
+        if isinstance(request, Farewell):
+            hear_farewell(self._reports, device.name, request)
+        elif isinstance(request, Status) and device.statuses.take(now):
+            self._on_status(now, device, request)
+        elif isinstance(request, Report) and device.reports.take(now):
+            self._on_report(device, request)
+        elif isinstance(request, Fetch) and device.fetches.take(now):
+            self._on_fetch(now, device, request)
+
+    def _on_status(self, now: float, device: Device, status: Status) -> None:
+        name = device.name
+        if device.turns_out_shared(status.instance):
+            message = f"two agents seem to share the identity {name!r}; enroll each by its own name"
+            self._actions.append(Notice("shared_identity", message, fields={"device": name}))
+        if (status.epoch, status.content_key_id) != (self._wire.epoch, self._fleet.content_key_id):
+            self._send_keys(now, device, status.epoch)
+            if status.epoch > self._wire.epoch:
+                return
+        known, plan = self._known_from(status), self._releases.plan()
+        is_current = known is not None and known.epoch == self._wire.epoch
+        if known and is_current and self._overtaking.note_if_foreign(known, plan):
+            return  # it could not take our newest until that is reissued
+        device.note_head(known)
+        head = head_for(name, known, self._wire.epoch, plan, self._releases)
+        if head is None:
+            return
+        is_known = known is not None and known.order == head.order
+        if is_known:
+            self._unconfirmed.pop(name, None)
+        elif head.audience:
+            self._tell(device, name, head)
+        if status.wants_newest and not (is_known and status.base == head.digest):
+            self._offer(now, device, status.base, head)
+
+    def _offer(
+        self, now: float, device: Device, base: bytes, head: Head, withdrawn: bytes = b""
+    ) -> None:
+        self._asked_at = now
+        if not self._dispatch.offer(now, device.name, base, head, withdrawn) and head.audience:
+            # It has that head from before a restore, or from too long ago.
+            version = self._releases.version_above(head.version, head.digest)
+            head = replace(head, version=version)
+            self._tell(device, device.name, head)
+            self._dispatch.offer(now, device.name, base, head, withdrawn)
+
+    def _known_from(self, status: Status) -> Head | None:
+        try:
+            return self._wire.open_head(status.head).head if status.head else None
+        except MessageError:
+            return None  # signed in an epoch that a restored fleet folder never saw
+
+    def _send_keys(self, now: float, device: Device, its_epoch: int) -> None:
+        """A device that is ahead is shown our list, and returns what follows it."""
+        fleet, self._asked_at = self._fleet, now
+        is_ahead = its_epoch > self._wire.epoch
+        lists = [fleet.chain[-1].signed] if is_ahead else fleet.lists_after(its_epoch)
+        for place, signed in enumerate(lists[:MAX_LISTS_PER_REPLY]):
+            self._dispatch.reply(device.name, f"trust {place}", trust_message(signed))
+        if fleet.content_key and not is_ahead:
+            wrapped = cipher.wrap(fleet, device.certificate.wrapping_key)
+            self._dispatch.reply(device.name, "key", Grant(device.name, self._wire.epoch, wrapped))
+
+    def _on_trust_list(self, signed: bytes) -> None:
+        try:
+            later = self._adopted.advanced_by(signed)
+        except MessageError as error:
+            raise OtherKeysError("it may follow a list that is yet to be adopted") from error
+        if later is not self._adopted:
+            self._adopt_trust(signed)
+            self._adopted = later
+
+    def _on_report(self, device: Device, report: Report) -> None:
+        if report.epoch != self._wire.epoch:
+            return
+        vitals, wanted = self._wire.open_vitals(report), self._releases.plan().of(device.name)
+        version = wanted.version if wanted else 0
+        if wanted and vitals.held_tag != tag_of(wanted.digest):
+            version = max(version, min(vitals.held_version + 1, MAX_VERSION))
+        answer, notices = hear_report(self._reports, device.name, report, vitals, version)
+        self._actions += notices
+        if answer:
+            self._dispatch.reply(device.name, "answer", answer)
+        told = self._unconfirmed.get(device.name)
+        if told and told[0].version == vitals.held_version:
+            del self._unconfirmed[device.name]
+
+    def _on_fetch(self, now: float, device: Device, fetch: Fetch) -> None:
+        plan, self._asked_at = self._releases.plan(), now
+        if self._dispatch.serve(now, fetch, is_assigned=device.name in plan.exceptions):
+            return
+        if head := head_for(device.name, device.head, self._wire.epoch, plan, self._releases):
+            if head.audience:
+                self._tell(device, device.name, head)
+            self._offer(now, device, fetch.base, head, withdrawn=fetch.id)
+
+    def _tell_exceptions(self, now: float, plan: Plan) -> None:
+        """Send its head to each device that has just been singled out, or is no longer."""
+        before, epoch = self._told, self._wire.epoch
+        if plan.exceptions is not before.exceptions:
+            for name in sorted({*before.exceptions, *plan.exceptions}):
+                if before.exceptions.get(name) == plan.exceptions.get(name):
+                    continue
+                device, had = self._roster.get(name), before.of(name)
+                heads = [Head(epoch, had.version, had.digest, "", had.is_pinned)] if had else []
+                heads += [device.head] if device and device.head else []
+                known = max(heads, key=lambda head: head.order, default=None)
+                head = head_for(name, known, epoch, plan, self._releases)
+                self._unconfirmed.pop(name, None)
+                if head and head.audience and not (known and known.order == head.order):
+                    self._tell(device, name, head)
+                    self._unconfirmed[name], self._remind_at = (head, _REMINDERS), now + _REMIND_S
+                    self._must_be_fetched, self._asked_at = True, now
+        self._told = plan
+
+    def _tell(self, device: Device | None, name: str, head: Head) -> None:
+        self._dispatch.reply(name, "head", head)
+        if device:
+            device.note_head(head)
+
+    def _remind(self, now: float) -> None:
+        if self._unconfirmed and now >= self._remind_at:
+            self._remind_at = now + _REMIND_S
+            waiting = self._unconfirmed.items()
+            for name, (head, _) in waiting:
+                self._dispatch.reply(name, "head", head)
+            self._unconfirmed = {name: (head, n - 1) for name, (head, n) in waiting if n > 1}
+
+    def _push(self, now: float, entry: Entry | None) -> None:
+        """Push one transfer at a time; releases that come meanwhile are merged into the next."""
+        if self._dispatch.is_pushing or entry is None or entry == self._pushed:
+            return
+        base = self._pushed.digest if self._pushed else NO_BASE
+        self._pushed_before, self._pushed = self._pushed, entry
+        if entry.patch_bytes <= MAX_STREAMED_BYTES and not entry.is_rollback:
+            self._dispatch.push(now, base, entry.version)
+        self._must_be_fetched = not self._dispatch.is_pushing
+
+    @property
+    def _announceable(self) -> Entry | None:
+        """A head that came before its patch would look like a gap."""
+        return self._pushed_before if self._dispatch.is_pushing else self._pushed
+
+    @property
+    def _head_at(self) -> float:
+        if self._announceable is None:
+            return inf
+        if self._announced == self._announceable:
+            return self._announced_at + HEAD_EVERY_S
+        is_urgent = self._is_closing or self._must_be_fetched
+        return self._announced_at + (0 if is_urgent else HEAD_SPACING_S)
+
+    def _next_message(self, now: float) -> Publish | None:
+        if (entry := self._announceable) and now >= self._head_at:
+            self._announced, self._announced_at = entry, now
+            head = Head(self._wire.epoch, entry.version, entry.digest)
+            return Publish(self._topics.head, self._wire.seal(head), retain=True)
+        return self._dispatch.next_message(now)
+
+    def _on_store_error(self, now: float, error: EdgePulseError) -> None:
+        if now >= self._store_retry_at:
+            self._store_retry_at = now + _RETRY_STORE_S
+            self._actions.append(Notice("store_error", str(error), logging.ERROR))

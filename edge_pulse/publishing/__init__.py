@@ -1,0 +1,1 @@
+"""The cloud's side: the Publisher, its lease and its service, and Uploads."""

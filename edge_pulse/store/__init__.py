@@ -1,1 +1,0 @@
-"""What publishers and devices keep on disk."""

@@ -1,0 +1,1 @@
+"""A device's side: the Subscriber, and what it keeps on disk."""

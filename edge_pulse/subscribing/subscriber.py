@@ -1,0 +1,263 @@
+"""Keeps a device on its channel's newest release, in the background."""
+
+import math
+import threading
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from random import SystemRandom
+from secrets import token_bytes
+from typing import Self
+
+from edge_pulse.bundle.release import Release
+from edge_pulse.codec import DEFAULT_MAX_BYTES
+from edge_pulse.disk import FileLock, FolderDisk, make_folder
+from edge_pulse.errors import EdgePulseError, StoreError
+from edge_pulse.keys.folders import Folder, load_device, path_of
+from edge_pulse.limits import require_positive
+from edge_pulse.mqtt.broker import Brokers, endpoints_of
+from edge_pulse.mqtt.connection import Connection
+from edge_pulse.names import DEFAULT_CHANNEL, checked_name, escaped
+from edge_pulse.protocol.device.reporter import ReportTiming
+from edge_pulse.protocol.device.uploader import Package
+from edge_pulse.protocol.messages import MAX_UPLOAD_BYTES
+from edge_pulse.protocol.reports import tag_of
+from edge_pulse.subscribing.chooser import Prepare
+from edge_pulse.subscribing.outbox import MAX_OUTBOX_BYTES
+from edge_pulse.subscribing.sync import Follower
+from edge_pulse.worker import Worker
+
+_LONGEST_WAIT_S = 1.0  # `take` and `report_episode` wake nobody, to cost the control loop nothing
+_LAST_REPORT_S = 1.0
+_LEAST_STALE_S = 3.0
+
+
+@dataclass(frozen=True)
+class SubscriberStats:
+    """Counts since the Subscriber was opened. Bytes are those of message payloads."""
+
+    connected: bool
+    streaming: bool  # False while it fetches several steps at a time
+    bytes_received: int
+    bytes_sent: int
+    patches: int
+    snapshots: int
+    dropped: int
+    rejected: int
+    uploads: int  # that the cloud took or declined
+    uploads_lost: int  # to a full or damaged outbox
+    stale: bool  # nothing has proved for `stale_after_s` that it is up to date
+
+
+class Subscriber:
+    """Follows one channel for an enrolled device. It needs no network to open.
+
+    `prepare(release)` runs before a release becomes current, on opening and then in a background
+    thread. Its result is `release.prepared`. If it raises, that release is rejected, and later
+    ones still arrive.
+    """
+
+    def __init__(
+        self,
+        identity: Folder,
+        broker: Brokers,
+        channel: str = DEFAULT_CHANNEL,
+        *,
+        prepare: Prepare | None = None,
+        max_release_bytes: int = DEFAULT_MAX_BYTES,
+        max_bytes_per_second: float | None = None,
+        report_every_s: float = ReportTiming.every_s,
+        stale_after_s: float = ReportTiming.stale_after_s,
+        max_outbox_bytes: int = MAX_OUTBOX_BYTES,
+    ) -> None:
+        require_positive(
+            max_release_bytes=max_release_bytes,
+            report_every_s=report_every_s,
+            stale_after_s=stale_after_s,
+            max_outbox_bytes=max_outbox_bytes,
+        )
+        if stale_after_s < _LEAST_STALE_S:
+            raise EdgePulseError(f"stale_after_s is {stale_after_s}; use {_LEAST_STALE_S} or more")
+        if max_bytes_per_second is not None:
+            require_positive(max_bytes_per_second=max_bytes_per_second)
+        self._channel, endpoints = checked_name("channel", channel), endpoints_of(broker)
+        self._max_upload_bytes = min(MAX_UPLOAD_BYTES, int(max_outbox_bytes))
+        device = load_device(identity)
+        self.name = device.name
+        # By fleet, so that a device enrolled anew is not held to its old fleet's versions.
+        folder = path_of(identity) / "releases" / device.fleet.id / escaped(self._channel)
+        with ExitStack() as resources:
+            try:
+                make_folder(folder)
+                lock = FileLock(folder / "lock")
+                resources.callback(lock.close)
+                if not lock.acquire():
+                    raise StoreError(
+                        f"{folder} is in use by another agent or Subscriber; stop that one, or "
+                        "enroll a second device"
+                    )
+                self._follower = Follower(
+                    device,
+                    self._channel,
+                    FolderDisk(folder),
+                    SystemRandom(),
+                    prepare=prepare,
+                    max_bytes=max_release_bytes,
+                    max_bytes_per_s=max_bytes_per_second,
+                    timing=ReportTiming(report_every_s, stale_after_s),
+                    max_outbox_bytes=max_outbox_bytes,
+                )
+            except OSError as error:
+                raise StoreError(
+                    f"cannot use {folder} ({error.strerror}); it must be writable by this user"
+                ) from error
+            self._resources = resources.pop_all()
+        self._changed = threading.Condition()
+        client_id = f"ep-{device.fleet.id}-{escaped(self.name)[:64]}"
+        self._connection = Connection(endpoints, client_id, will=self._follower.reporter.will)
+        self._connection.perform(self._follower.poll(time.monotonic()))
+        self._worker = Worker("edge-pulse subscriber", self._turn)
+        self._has_verdict = threading.Event()
+        self._scribe = Worker("edge-pulse verdicts", self._save_verdicts)
+        self._worker.start()
+        self._scribe.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def current(self) -> Release | None:
+        """The newest release that is verified, stored and accepted. Reading it never waits."""
+        return self._follower.current
+
+    def take(self) -> Release | None:
+        """Return the current release if it was not the last one taken. It never waits.
+
+        Call it where a swap is safe. The cloud is told that this release is now the active one.
+        """
+        return self._follower.lineup.take()
+
+    def confirm(self, release: Release) -> None:
+        """Make the release in use the one to fall back to, until another is confirmed.
+
+        A release that has since been replaced by a `take`, or rejected, may be ignored.
+        """
+        self._follower.lineup.confirm(_checked(release))
+        self._has_verdict.set()
+
+    def reject(self, release: Release, reason: object) -> None:
+        """Stop offering this content, for good, and tell the cloud why. It never waits.
+
+        `take` then gives the last confirmed release, or else the one before. `current` is None
+        while that is read from disk, or if there is none.
+        """
+        self._follower.chooser.reject(_checked(release), str(reason))
+        self._has_verdict.set()
+        self._connection.wake()
+        with self._changed:
+            self._changed.notify_all()
+
+    def report_episode(
+        self,
+        release: Release,
+        total_reward: float,
+        *,
+        fell: bool = False,
+        missed_deadlines: int = 0,
+        swapped: bool = False,
+    ) -> None:
+        """Count an episode that ended under `release`; `swapped` if it began under another."""
+        if not math.isfinite(total_reward) or not 0 <= missed_deadlines < 2**32:
+            raise EdgePulseError(
+                f"an episode has a return of {total_reward} and {missed_deadlines} missed "
+                "deadlines; pass a finite return and a count"
+            )
+        tag = tag_of(bytes.fromhex(_checked(release).digest))
+        self._follower.logbook.add_episode(
+            tag, bool(swapped), float(total_reward), bool(fell), int(missed_deadlines)
+        )
+
+    def upload(self, release: Release, data: bytes) -> None:
+        """Send the cloud's `Uploads` something that came of running `release`. It never waits."""
+        if not isinstance(data, bytes) or not 0 < len(data) <= self._max_upload_bytes:
+            raise EdgePulseError(
+                f"an upload must be 1 to {self._max_upload_bytes} bytes; encode it, or split it"
+            )
+        self._follower.outbox.add(Package(token_bytes(12), _checked(release).version, data))
+        self._connection.wake()
+
+    def wait(self, newer_than: int = 0, timeout: float | None = None) -> Release:
+        """Return the current release once its version is above `newer_than`, or time out."""
+
+        def newer() -> Release | None:
+            current = self.current
+            return current if current and current.version > newer_than else None
+
+        limit_s = None if timeout is None else min(timeout, threading.TIMEOUT_MAX)
+        with self._changed:
+            self._changed.wait_for(lambda: newer() or self._worker.stopping.is_set(), limit_s)
+        if release := newer():
+            return release
+        if self._worker.stopping.is_set():
+            raise EdgePulseError("this Subscriber is closed; open a new one")
+        hint = self._connection.problem or "is a Publisher or `edge-pulse serve` running for it?"
+        raise TimeoutError(
+            f"no release above version {newer_than} of channel {self._channel!r} "
+            f"within {timeout} s: {hint}"
+        )
+
+    @property
+    def stats(self) -> SubscriberStats:
+        connection, follower = self._connection, self._follower
+        return SubscriberStats(
+            connected=connection.is_connected,
+            streaming=follower.receiver.streaming,
+            bytes_received=connection.bytes_received,
+            bytes_sent=connection.bytes_sent,
+            patches=follower.patches,
+            snapshots=follower.snapshots,
+            dropped=follower.dropped,
+            rejected=follower.chooser.rejected,
+            uploads=follower.outbox.sent,
+            uploads_lost=follower.outbox.lost,
+            stale=follower.reporter.is_stale,
+        )
+
+    def close(self) -> None:
+        if self._worker.stopping.is_set():
+            return
+        self._worker.stop(self._connection.wake)
+        self._scribe.stop(self._has_verdict.set)
+        self._follower.save(math.inf)
+        now = time.monotonic()
+        self._connection.perform(
+            [*self._follower.poll(now), self._follower.reporter.last_report(now)]
+        )
+        self._connection.flush(_LAST_REPORT_S)
+        self._connection.close()
+        self._resources.close()
+        with self._changed:
+            self._changed.notify_all()
+
+    def _save_verdicts(self) -> None:
+        self._has_verdict.wait()
+        self._has_verdict.clear()
+        self._follower.save_verdicts(time.monotonic())
+
+    def _turn(self) -> None:
+        follower = self._follower
+        due_in_s = follower.deadline - time.monotonic()
+        self._connection.deliver(follower, min(due_in_s, _LONGEST_WAIT_S))
+        if follower.install(time.monotonic()):
+            with self._changed:
+                self._changed.notify_all()
+        self._connection.perform(follower.poll(time.monotonic()))
+
+
+def _checked(release: Release) -> Release:
+    if not isinstance(release, Release):
+        raise EdgePulseError(f"expected a Release from this Subscriber, not {release!r}")
+    return release

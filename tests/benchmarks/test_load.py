@@ -1,0 +1,36 @@
+import copy
+
+import load
+import load_releases
+import pytest
+import rig
+from load_fleet import Shape, measure
+
+
+@pytest.fixture(scope="module")
+def outcome(tmp_path_factory, mosquitto_binary):
+    path, first = tmp_path_factory.mktemp("load") / "releases.npz", rig.random_weights(15_000, 0)
+    load_releases.save(path, [rig.nudged(first, 0.01, seed) for seed in range(4)])
+    shape = Shape(20, appliers=3, releases=3, bare_messages=2, processes=1, period_s=0.5)
+    return measure(shape, path, rotates=True)
+
+
+def test_every_device_boots_follows_reports_and_takes_new_keys(outcome):
+    assert [record.arrivals[-1][0].order for record in outcome.records] == [(2, 4)] * 20
+    assert load.delays_s(outcome, applies=True).shape == (3, 3)
+    assert (load.delays_s(outcome) > 0).all()
+    assert all(len(record.bare_arrivals) == 2 for record in outcome.records)
+    boot = outcome.phases["boot"].meters
+    assert min(boot.received[kind] for kind in ("Status", "Fetch", "Report")) >= 20
+    assert boot.sent_bytes["Chunk"] > outcome.snapshot_bytes
+    assert outcome.phases["rotation"].meters.sent["Grant"] >= 20
+
+
+def test_a_missed_bound_is_named(outcome):
+    assert not any("release bytes" in problem for problem in load.missed_bounds(outcome, outcome))
+    costly = copy.deepcopy(outcome)
+    costly.phases["stream"].meters.sent_bytes["Offer"] += 10**6
+    costly.phases["boot"].meters.sent_bytes["Answer"] += 10**6
+    problems = "; ".join(load.missed_bounds(outcome, costly))
+    assert "release bytes differ" in problems
+    assert "first boots cost" in problems

@@ -1,0 +1,187 @@
+import json
+import statistics
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from edge_pulse import Publisher
+from edge_pulse.catalogue.database import Database
+from edge_pulse.cli.main import main
+from edge_pulse.keys.rotation import revoke_device
+from edge_pulse.protocol.reports import Rejection
+from edge_pulse_cloud.status.view import FleetView
+from support.paths import GOLDEN_FILES
+from support.reporting import enroll_quickly, ledger_of, report, tag, tally
+
+GOLDEN = GOLDEN_FILES / "status-v1.json"
+
+
+def devices_of(fleet):
+    return {device.name: device for device in FleetView(fleet).snapshot().devices}
+
+
+def test_a_new_fleet_lists_its_devices_and_is_left_untouched(fleet, enroll, command):
+    enroll("never heard")
+    before = sorted(fleet.rglob("*"))
+    status = command("status")
+    assert "never heard  never seen" in status
+    assert "nothing is published" in status
+    assert "Serving  nobody" in status
+    assert "Nothing is published" in command("history")
+    assert sorted(fleet.rglob("*")) == before
+
+
+def test_presence_follows_the_will_and_the_age_of_a_report(fleet, enroll, publish, no_broker):
+    expected = ["online", "offline", "stopped", "silent", "elsewhere", "never"]
+    enroll_quickly(fleet, enroll, expected)
+    [release] = publish(1)
+    with ledger_of(fleet) as ledger:
+        report(ledger, "online", release)
+        report(ledger, "offline", release)
+        ledger.record_loss("offline")
+        report(ledger, "stopped", release, is_last=True)
+    with ledger_of(fleet, age_s=600) as ledger:
+        report(ledger, "silent", release)
+    with ledger_of(fleet, "night") as ledger:
+        report(ledger, "elsewhere", release)
+
+    assert devices_of(fleet)["silent"].presence == "unknown"
+    with Publisher(fleet, no_broker):
+        devices = devices_of(fleet)
+    assert [devices[name].presence for name in expected] == expected
+    assert [name for name in expected if devices[name].problems] == ["offline", "silent"]
+
+
+def test_pins_are_explained_and_reissued_versions_show_their_origin(
+    fleet, enroll, publish, command
+):
+    enroll_quickly(fleet, enroll, ["a", "b", "c"])
+    first, second = publish(1, 2)
+    command("group", "add", "lab", "a", "b")
+    command("pin", "1", "--group", "lab")
+    command("pin", "2", "--device", "b")
+    with ledger_of(fleet) as ledger:
+        report(ledger, "a", first, version=3)
+        report(ledger, "b", first, version=3)
+        report(ledger, "c", second)
+
+    rows = {line[0]: line for line in command("status").splitlines() if line[1:2] == " "}
+    assert "v1 (as 3)" in rows["a"]
+    assert "v1 (pin of group lab)" in rows["a"]
+    assert "v2 (device pin)" in rows["b"]
+    assert "v2 (newest)" in rows["c"]
+    assert [name for name, row in rows.items() if "behind" in row] == ["b"]
+    assert [each["devices"] for each in json.loads(command("history", "--json"))["releases"]] == [
+        1,
+        2,
+    ]
+    command("rollback")
+    assert "Release  v1 (" in command("status")
+
+
+def test_returns_are_pooled_without_mixed_episodes_or_revoked_devices(fleet, enroll, publish):
+    for name in ("a", "b", "stolen"):
+        enroll(name)
+    first, second = publish(1, 2)
+    with ledger_of(fleet) as ledger:
+        report(ledger, "a", first, tallies=(tally(first, [1, 2, 6], falls=1),), bytes_received=5)
+        mixed = tally(first, [500], 1, is_mixed=True), tally(second, [7], 2, is_mixed=True)
+        report(ledger, "a", first, run=1, tallies=(tally(first, [9]), *mixed), bytes_received=7)
+        report(ledger, "b", second, tallies=(tally(first, [20, 30], falls=2),))
+        report(ledger, "stolen", first, tallies=(tally(first, [1e9]),), bytes_received=1000)
+    revoke_device(fleet, "stolen")
+
+    snapshot = FleetView(fleet).snapshot()
+    newer, older = (release.returns for release in snapshot.releases)
+    pooled = [1, 2, 6, 9, 20, 30]
+    assert (older.episodes, older.falls, older.is_mixed) == (6, 3, False)
+    assert older.mean == pytest.approx(statistics.mean(pooled))
+    assert older.deviation == pytest.approx(statistics.stdev(pooled))
+    assert (newer.mean, newer.deviation, newer.is_mixed) == (7, None, True)
+    assert [(d.name, d.returns.origin, d.returns.mean, d.problems) for d in snapshot.devices] == [
+        ("a", 1, 4.5, ["old_keys"]),
+        ("b", 1, 25, ["old_keys"]),
+    ]
+    assert snapshot.totals.bytes_received == 12
+    assert {event.device for event in snapshot.events} == {"a", "b"}
+
+
+def test_a_reason_cannot_drive_the_terminal(fleet, enroll, publish, command):
+    enroll("a")
+    first, second = publish(1, 2)
+    reason = "\x1b[2J\x9b\nforged\u202e"
+    with ledger_of(fleet) as ledger:
+        report(ledger, "a", first, rejection=Rejection(2, tag(second), reason), is_stale=True)
+
+    text, line = command("status"), command("status", "--json")
+    assert r"\x1b[2J\x9b\nforged\u202e" in text
+    assert "rejected, stale, behind" in text
+    assert (text.replace("\n", "") + line.strip()).isprintable()
+    assert json.loads(line)["devices"][0]["rejection"]["reason"] == reason
+
+
+def test_other_channels_are_shown_or_named(publish, command):
+    publish(1, channel="night")
+    publish(2, channel="yard")
+    assert "Channel  night" in command("status")
+    assert "--channel: yard" in command("history")
+    assert "--channel: night, yard" in command("status", "--channel=typo")
+
+
+def test_history_outlasts_the_releases_that_are_kept(publish, command, monkeypatch):
+    monkeypatch.setenv("EDGE_PULSE_OPERATOR", "ann")
+    receipts = publish(*range(6), history=1)
+    history = json.loads(command("history", "--json", "--limit=5"))
+    releases = history["releases"]
+    assert (history["total"], [each["version"] for each in releases]) == (6, [6, 5, 4, 3, 2])
+    assert (releases[0]["who"], releases[0]["patch_bytes"]) == ("ann", receipts[-1].patch_bytes)
+    assert (releases[0]["is_kept"], releases[-1]["is_kept"]) == (True, False)
+    assert "6 of 6 releases" in command("history")
+
+
+def test_it_reads_while_another_writes(fleet, publish, command):
+    publish(1)
+    with closing(Database.open(fleet)) as database, database.writing() as sql:
+        sql.execute("DELETE FROM releases")
+        assert "Release  v1 (newest)" in command("status")
+
+
+def test_a_wrong_or_damaged_folder_is_explained(fleet, tmp_path, capsys):
+    assert main(["status", f"--fleet={tmp_path / 'nowhere'}"]) == 1
+    assert "edge-pulse init" in capsys.readouterr().err
+    (fleet / "reports.sqlite").write_bytes(b"not a database" * 100)
+    assert main(["history", f"--fleet={fleet}"]) == 1
+    assert "reports.sqlite" in capsys.readouterr().err
+
+
+def test_watch_follows_the_fleet_until_a_signal(fleet, enroll):
+    watch = [sys.executable, "-m", "edge_pulse", "status", f"--fleet={fleet}", "--watch", "--json"]
+    with subprocess.Popen(watch, stdout=subprocess.PIPE) as process:
+        try:
+            assert json.loads(process.stdout.readline())["devices"] == []
+            enroll("a")
+            assert any(json.loads(line)["devices"] for line in process.stdout)
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+
+
+def has_fields(found, golden):
+    if isinstance(golden, dict):
+        return all(key in found and has_fields(found[key], golden[key]) for key in golden)
+    if isinstance(golden, list) and golden:
+        return has_fields(found[0], golden[0])
+    return golden is None or type(found) is type(golden)
+
+
+def test_the_json_keeps_every_field_of_format_1(fleet, enroll, publish, command):
+    enroll("a")
+    first, second = publish(1, 2)
+    rejection, tallies = Rejection(2, tag(second), "why"), (tally(first, [1, 2]),)
+    with ledger_of(fleet) as ledger:
+        report(ledger, "a", first, rejection=rejection, tallies=tallies)
+    found = {name: json.loads(command(name, "--json")) for name in ("status", "history")}
+    assert found["status"]["format"] == found["history"]["format"] == 1
+    assert has_fields(found, json.loads(GOLDEN.read_text()))
