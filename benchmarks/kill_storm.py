@@ -28,7 +28,7 @@ from edge_pulse.codec import DEFAULT_MAX_BYTES
 from edge_pulse.disk import FolderDisk
 from edge_pulse.keys.folders import load_device
 from edge_pulse.protocol.wire import Wire
-from edge_pulse.subscribing.release_store import DeviceStore
+from edge_pulse.subscribing.release_store import ReleaseStore
 from edge_pulse_sims.brokers import LocalBroker
 
 # Every eighth release changes all values, so that the device often writes and prunes snapshots.
@@ -173,7 +173,7 @@ def device_releases(site: Site, copy: Path) -> list[Release]:
     rig.wait_for(copied, "a whole copy of the device's store")
     device = load_device(site.device)
     wire = Wire(device.fleet, "default", device.signing_key, Random(0))
-    store = DeviceStore(FolderDisk(copy), wire.open_head, DEFAULT_MAX_BYTES)
+    store = ReleaseStore(FolderDisk(copy), wire.open_head, DEFAULT_MAX_BYTES)
     releases = [unpack(each.signed.head.version, each.content) for each in store.whole_releases()]
     require(not store.damage, f"the device's store is damaged: {store.damage}")
     return releases

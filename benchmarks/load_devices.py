@@ -22,7 +22,7 @@ from edge_pulse.mqtt.broker import Endpoint, endpoint_of
 from edge_pulse.mqtt.session import Session
 from edge_pulse.protocol.actions import Notice, Reconnect, Subscribe
 from edge_pulse.protocol.messages import Head
-from edge_pulse.protocol.reports import Vitals, tag_of
+from edge_pulse.protocol.reports import ReportBody, tag_of
 from edge_pulse.subscribing.sync import Follower
 
 BARE_TOPIC = "bare"
@@ -60,13 +60,13 @@ class _Verifier(Follower):
             self.held = download.target.head
         return download is not None
 
-    def _vitals(self) -> Vitals:
-        vitals = super()._vitals()
+    def _body(self) -> ReportBody:
+        body = super()._body()
         if self.held is None:
-            return vitals
+            return body
         version, tag = self.held.version, tag_of(self.held.digest)
         return replace(
-            vitals, held_version=version, held_tag=tag, active_version=version, active_tag=tag
+            body, held_version=version, held_tag=tag, active_version=version, active_tag=tag
         )
 
 
@@ -125,7 +125,7 @@ class _Device:
             if held := follower.held:
                 self.record.arrivals.append((held, time.monotonic()))
                 # An episode for each release, so that reports are as full as they get in training.
-                follower.logbook.add_episode(
+                follower.telemetry.add_episode(
                     tag_of(held.digest), False, self._rng.random(), False, 0
                 )
         for action in follower.poll(time.monotonic()):

@@ -14,7 +14,7 @@ from load_processes import Remote, cpu_s
 from load_publisher import MeteredPublisher, Meters
 from rig import require
 
-from edge_pulse.catalogue.reports import LEDGER
+from edge_pulse.catalogue.reports import REPORTS
 from edge_pulse.keys.folders import enroll_device, init_fleet
 from edge_pulse.keys.rotation import rotate_keys
 from edge_pulse_sims.brokers import LocalBroker
@@ -179,7 +179,7 @@ class _Run:
                 return
 
     def _ask_ledger(self, query: str) -> int:
-        with closing(sqlite3.connect(self._fleet / LEDGER.file)) as ledger:
+        with closing(sqlite3.connect(self._fleet / REPORTS.file)) as ledger:
             return ledger.execute(query).fetchone()[0]
 
 

@@ -33,7 +33,14 @@ from edge_pulse.protocol.messages import (
     join_patches,
 )
 from edge_pulse.protocol.publisher.sender import Sender
-from edge_pulse.protocol.reports import Answer, Farewell, Rejection, Report, Tally, Vitals
+from edge_pulse.protocol.reports import (
+    Answer,
+    EpisodeTotals,
+    Farewell,
+    Rejection,
+    Report,
+    ReportBody,
+)
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import WIRE_FORMAT, Message, Wire, trust_message
 from edge_pulse.trust import cipher
@@ -193,9 +200,11 @@ def gatherer(_: Path) -> Target:
 
 def _report(certificate: bytes) -> Report:
     tag = content(3).digest[:8]
-    tally = Tally(1, tag, False, 2, 10.0, 1.0, 1)
-    vitals = Vitals(3, tag, 3, tag, rejection=Rejection(4, tag, "it fell"), tallies=(tally,))
-    return Report(certificate, b"run", 0, 1, 1, 1, True, False, msgspec.msgpack.encode(vitals))
+    tally = EpisodeTotals(1, tag, False, 2, 10.0, 1.0, 1)
+    body = ReportBody(
+        3, tag, 3, tag, rejection=Rejection(4, tag, "it fell"), episode_totals=(tally,)
+    )
+    return Report(certificate, b"run", 0, 1, 1, 1, True, False, msgspec.msgpack.encode(body))
 
 
 def _filled(body: bytes, placeholder: bytes, value: bytes) -> bytes:

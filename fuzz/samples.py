@@ -15,7 +15,7 @@ from edge_pulse.catalogue.assignments import Steering
 from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.releases import Catalogue, History
-from edge_pulse.catalogue.reports import LEDGER, Ledger
+from edge_pulse.catalogue.reports import REPORTS, ReportWriter
 from edge_pulse.codec import TensorSet
 from edge_pulse.disk import Disk
 from edge_pulse.protocol.wire import Wire
@@ -71,8 +71,10 @@ def catalogue_in(database: Database) -> Catalogue:
     return Catalogue(database, CHANNEL, History(releases=3), ContentCache(), lambda: 0.0)
 
 
-def ledger() -> Ledger:
-    return Ledger(Database(sqlite3.connect(":memory:"), "reports", LEDGER), CHANNEL, lambda: 0.0)
+def ledger() -> ReportWriter:
+    return ReportWriter(
+        Database(sqlite3.connect(":memory:"), "reports", REPORTS), CHANNEL, lambda: 0.0
+    )
 
 
 def catalogue_file() -> bytes:

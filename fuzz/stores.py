@@ -19,7 +19,7 @@ from edge_pulse.protocol.messages import NO_BASE, Chunk, Head, Status, Transfer
 from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.protocol.wire import Wire
 from edge_pulse.subscribing.records import header_for, whole_records
-from edge_pulse.subscribing.release_store import DeviceStore, Stored
+from edge_pulse.subscribing.release_store import ReleaseStore, Stored
 from edge_pulse.subscribing.spool import Spool
 from edge_pulse_sims.simulator.disk import SimulatedDisk
 from fuzz import samples
@@ -54,7 +54,7 @@ def records(_: Path) -> Target:
         return follower.current.version if follower.current else None
 
     disk = SimulatedDisk(Random(0))
-    store, old = DeviceStore(disk, wire.open_head, MAX_BYTES), EMPTY
+    store, old = ReleaseStore(disk, wire.open_head, MAX_BYTES), EMPTY
     for version in (1, 2, 3):
         new = content(version)
         signed = wire.open_head(wire.seal(Head(1, version, new.digest)))

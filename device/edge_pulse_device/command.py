@@ -74,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=whole_number(1),
         default=DEFAULT_MAX_BYTES,
         metavar="N",
-        help="refuse larger releases (default: 4 GiB)",
+        help="reject larger releases (default: 4 GiB)",
     )
     parser.add_argument(
         "--max-bytes-per-second",

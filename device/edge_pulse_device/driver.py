@@ -50,7 +50,7 @@ class Driver:
         with tracing_crashes(self._crash_file) as crash, ExitStack() as stack:
             if crash:
                 announce_fault(crash.version, Fault("runtime", crash.reason))
-                # It need not be the current one, and a verdict needs only its version and digest.
+                # It need not be the current one, and a rejection needs only its version and digest.
                 culprit = Release(
                     version=crash.version, digest=crash.digest, weights={}, files={}, metadata={}
                 )

@@ -13,13 +13,13 @@ import msgspec
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.schema import Schema
 from edge_pulse.protocol.publisher.reports import Cursor
-from edge_pulse.protocol.reports import Report, Vitals
+from edge_pulse.protocol.reports import Report, ReportBody
 
 MAX_EVENTS_PER_DEVICE = 50
-MAX_TALLIES_PER_DEVICE = 200
+MAX_TOTALS_PER_DEVICE = 200
 MAX_UNSAVED = 100_000
 
-LEDGER = Schema(
+REPORTS = Schema(
     "reports.sqlite",
     is_synced=False,
     migrations=(
@@ -80,7 +80,7 @@ _NEVER_SEEN = _Known(Cursor(b"", 0, 0, 0), False, 0, False, (None, None, None))
 _Row = tuple[str, bytes, int, int, int, int, int, int, int | None, bytes | None, str | None]
 
 
-class Ledger:
+class ReportWriter:
     """For the process that holds the channel's lease. What it records is stored by `save`."""
 
     def __init__(self, database: Database, channel: str, wall_clock: Callable[[], float]) -> None:
@@ -103,18 +103,18 @@ class Ledger:
     def cursor(self, device: str) -> Cursor | None:
         return self._known[device].cursor if device in self._known else None
 
-    def record(self, device: str, report: Report, vitals: Vitals) -> bool:
+    def record(self, device: str, report: Report, body: ReportBody) -> bool:
         before, now = self._known.get(device, _NEVER_SEEN), self._wall_clock()
         cursor = Cursor(report.instance, report.run, report.sequence, report.connection)
-        rejection = vitals.rejection
+        rejection = body.rejection
         rejected = msgspec.structs.astuple(rejection) if rejection else before.rejected
         is_news = rejected != before.rejected
         self._known[device] = _Known(
-            cursor, not report.is_last, vitals.active_version, vitals.is_stale, rejected
+            cursor, not report.is_last, body.active_version, body.is_stale, rejected
         )
-        values = (getattr(vitals, name) for name in _VITALS)
+        values = (getattr(body, name) for name in _VITALS)
         self._queue(_SAVE_DEVICE, device, *cursor, not report.is_last, now, report.epoch, *values)
-        for tally in vitals.tallies:
+        for tally in body.episode_totals:
             self._grown.add(device)
             self._queue(
                 "INSERT OR REPLACE INTO tallies VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -134,10 +134,10 @@ class Ledger:
                 *rejected,
                 now,
             )
-        if vitals.active_version not in (0, before.active_version):
-            self._event(device, "activated", vitals.active_version)
-        if vitals.is_stale != before.is_stale:
-            self._event(device, "stale" if vitals.is_stale else "fresh")
+        if body.active_version not in (0, before.active_version):
+            self._event(device, "activated", body.active_version)
+        if body.is_stale != before.is_stale:
+            self._event(device, "stale" if body.is_stale else "fresh")
         if report.is_last:
             self._event(device, "stopped")
         return is_news
@@ -176,7 +176,7 @@ class Ledger:
         self._unsaved.append((statement, (self._channel, device, *values)))
 
     def _prune(self, sql: Connection, device: str) -> None:
-        for table, most in (("events", MAX_EVENTS_PER_DEVICE), ("tallies", MAX_TALLIES_PER_DEVICE)):
+        for table, most in (("events", MAX_EVENTS_PER_DEVICE), ("tallies", MAX_TOTALS_PER_DEVICE)):
             sql.execute(
                 f"DELETE FROM {table} WHERE rowid IN (SELECT rowid FROM {table} "
                 "WHERE channel = ? AND device = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)",

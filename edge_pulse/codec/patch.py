@@ -10,7 +10,7 @@ from edge_pulse.codec import gpu
 from edge_pulse.codec.blocks import Mode, read_blocks, write_blocks
 from edge_pulse.codec.directory import Entry, read_directory, write_directory
 from edge_pulse.codec.dtypes import Array
-from edge_pulse.codec.duplicates import Twins
+from edge_pulse.codec.duplicates import Duplicates
 from edge_pulse.codec.tensors import MAX_TENSORS, Hashes, TensorSet, bytes_of, full_hash
 from edge_pulse.codec.threads import Background, usable_threads
 from edge_pulse.codec.wire import Bytes, Reader, damaged, varint
@@ -61,13 +61,13 @@ def encode(old: TensorSet, new: TensorSet, *, threads: int = 1) -> bytes:
     with Background(threads) as background:
         new.start_hashing(background)
         background.start(partial(_base_check, old, version), old.nbytes)
-        twins = Twins(old, new)
+        duplicates = Duplicates(old, new)
         skipped = 0
         for index, (name, array) in enumerate(new.items()):
             if name not in changed:
                 skipped += 1
-            elif twin := twins.find_or_add(name, index):
-                out.write(varint(skipped * _MODES + twin.mode) + varint(twin.number))
+            elif duplicate := duplicates.find_or_add(name, index):
+                out.write(varint(skipped * _MODES + duplicate.mode) + varint(duplicate.number))
                 skipped = 0
             else:
                 for mode, body in write_blocks(old.get(name), array):

@@ -9,7 +9,7 @@ from edge_pulse.trust.credentials import Epoch, Name
 
 TAG_BYTES = 8
 MAX_REASON_BYTES = 600
-MAX_TALLIES = 12
+MAX_EPISODE_TOTALS = 12
 MAX_RETURN = 1e15
 
 # The start of a digest, which names a content whatever version it travels under.
@@ -18,7 +18,7 @@ Count = Annotated[int, Meta(ge=0, le=2**52)]
 _AnyVersion = Annotated[int, Meta(ge=0, le=MAX_VERSION)]  # 0 is none
 
 
-class Tally(Struct, frozen=True, array_like=True):
+class EpisodeTotals(Struct, frozen=True, array_like=True):
     """All episodes of one content so far in this run, so that a lost report loses none."""
 
     serial: Count
@@ -36,7 +36,7 @@ class Rejection(Struct, frozen=True, array_like=True):
     reason: Annotated[str, Meta(max_length=MAX_REASON_BYTES)]
 
 
-class Vitals(Struct, frozen=True, array_like=True):
+class ReportBody(Struct, frozen=True, array_like=True):
     """Counts are those of this run."""
 
     held_version: _AnyVersion = 0
@@ -49,7 +49,7 @@ class Vitals(Struct, frozen=True, array_like=True):
     whole_bytes: Count = 0  # what the stored releases would have taken, each sent whole
     missed_deadlines: Count = 0
     rejection: Rejection | None = None  # left out once the cloud has confirmed it
-    tallies: Annotated[tuple[Tally, ...], Meta(max_length=MAX_TALLIES)] = ()
+    episode_totals: Annotated[tuple[EpisodeTotals, ...], Meta(max_length=MAX_EPISODE_TOTALS)] = ()
 
 
 class Report(Struct, frozen=True, array_like=True):
@@ -63,7 +63,7 @@ class Report(Struct, frozen=True, array_like=True):
     epoch: Epoch
     wants_answer: bool
     is_last: bool
-    vitals: bytes  # encrypted on an encrypted fleet
+    body: bytes  # encrypted on an encrypted fleet
 
 
 class Farewell(Struct, frozen=True, array_like=True):

@@ -26,7 +26,7 @@ from edge_pulse.protocol.messages import (
     SignedHead,
     Status,
 )
-from edge_pulse.protocol.reports import Answer, Farewell, Report, Vitals
+from edge_pulse.protocol.reports import Answer, Farewell, Report, ReportBody
 from edge_pulse.trust import cipher
 from edge_pulse.trust.credentials import (
     SIGNATURE_BYTES,
@@ -85,11 +85,11 @@ class Wire:
         body = bytes([WIRE_FORMAT, _NUMBERS[type(message)]]) + msgspec.msgpack.encode(message)
         return body + self._key.sign(self._context + body)
 
-    def seal_vitals(self, vitals: Vitals) -> bytes:
-        return self._encrypted(msgspec.msgpack.encode(vitals))
+    def seal_report_body(self, body: ReportBody) -> bytes:
+        return self._encrypted(msgspec.msgpack.encode(body))
 
-    def open_vitals(self, report: Report) -> Vitals:
-        return unpack(Vitals, self._decrypted(report.vitals))
+    def open_report_body(self, report: Report) -> ReportBody:
+        return unpack(ReportBody, self._decrypted(report.body))
 
     def open_signed(self, kind: type[_Signed], payload: bytes) -> _Signed:
         """Open a publisher's reply of the kind told by `kind_of`."""

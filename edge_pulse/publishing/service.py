@@ -10,7 +10,7 @@ from random import SystemRandom
 from edge_pulse.catalogue.assignments import Steering
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.releases import Catalogue
-from edge_pulse.catalogue.reports import LEDGER, Ledger
+from edge_pulse.catalogue.reports import REPORTS, ReportWriter
 from edge_pulse.errors import EdgePulseError, StoreError
 from edge_pulse.events import emit
 from edge_pulse.keys.folders import enrolled_names, load_publisher
@@ -38,9 +38,9 @@ class Service:
         self._folder, self._channel, self._chunk_bytes = folder, catalogue.channel, chunk_bytes
         self._steering, self._chores_at = Steering(catalogue), 0.0
         with ExitStack() as resources:
-            reports = Database.open(folder, LEDGER)
+            reports = Database.open(folder, REPORTS)
             resources.callback(reports.close)
-            self._ledger = Ledger(reports, self._channel, time.time)
+            self._ledger = ReportWriter(reports, self._channel, time.time)
             self._rollouts = Engine(self._steering, reports, partial(enrolled_names, folder))
             self._rollouts_at = 0.0
             self._stamp, identity = trust_stamp(folder), load_publisher(folder)

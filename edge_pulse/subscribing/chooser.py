@@ -8,9 +8,9 @@ from edge_pulse.errors import EdgePulseError
 from edge_pulse.protocol.actions import Notice
 from edge_pulse.protocol.messages import Head
 from edge_pulse.protocol.reports import shortened
-from edge_pulse.subscribing.release_store import DeviceStore, Stored
+from edge_pulse.subscribing.release_store import ReleaseStore, Stored
 from edge_pulse.subscribing.selection import Lineup, Ready
-from edge_pulse.subscribing.state_store import Notebook
+from edge_pulse.subscribing.state_store import StateStore
 
 Prepare = Callable[[Release], object]
 _MOST_FALLBACKS_TRIED = 16
@@ -22,8 +22,8 @@ class Chooser:
 
     def __init__(
         self,
-        store: DeviceStore,
-        notebook: Notebook,
+        store: ReleaseStore,
+        notebook: StateStore,
         lineup: Lineup,
         prepare: Prepare | None,
         tell: Callable[[Notice], None],

@@ -84,7 +84,7 @@ def apply_all(base: TensorSet, patches: Patches, head: Head, max_bytes: int) -> 
     return base
 
 
-class DeviceStore:
+class ReleaseStore:
     def __init__(
         self, disk: Disk, open_head: Callable[[bytes], SignedHead], max_bytes: int
     ) -> None:

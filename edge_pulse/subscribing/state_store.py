@@ -35,7 +35,7 @@ class _Learned(msgspec.Struct, array_like=True):
 _Page = TypeVar("_Page", Verdicts, _Learned)
 
 
-class Notebook:
+class StateStore:
     """Each file has a spare, since a bad bit must not bring back a banned release or an old key."""
 
     def __init__(self, disk: Disk, enrolled: Fleet) -> None:

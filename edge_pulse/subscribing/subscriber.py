@@ -176,7 +176,7 @@ class Subscriber:
                 "deadlines; pass a finite return and a count"
             )
         tag = tag_of(bytes.fromhex(_checked(release).digest))
-        self._follower.logbook.add_episode(
+        self._follower.telemetry.add_episode(
             tag, bool(swapped), float(total_reward), bool(fell), int(missed_deadlines)
         )
 

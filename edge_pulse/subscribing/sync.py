@@ -23,30 +23,30 @@ from edge_pulse.errors import (
     TooLargeError,
 )
 from edge_pulse.protocol.actions import Action, Notice, Publish, notice_of_drop
-from edge_pulse.protocol.device.heads import Standing
+from edge_pulse.protocol.device.heads import Heads
 from edge_pulse.protocol.device.keyring import Keyring
 from edge_pulse.protocol.device.receiver import FROM_STORE, Receiver
 from edge_pulse.protocol.device.reporter import DEFAULT_TIMING, Reporter, ReportTiming
 from edge_pulse.protocol.device.uploader import Uploader
 from edge_pulse.protocol.download import Download
 from edge_pulse.protocol.messages import NO_BASE, Grant, Head, Pull, split_patches
-from edge_pulse.protocol.reports import Answer, Vitals, tag_of
+from edge_pulse.protocol.reports import Answer, ReportBody, tag_of
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import Wire, kind_of
 from edge_pulse.subscribing.chooser import Chooser, Prepare
 from edge_pulse.subscribing.outbox import MAX_OUTBOX_BYTES, Outbox
-from edge_pulse.subscribing.release_store import DeviceStore, Patches, Stored, apply_all
+from edge_pulse.subscribing.release_store import Patches, ReleaseStore, Stored, apply_all
 from edge_pulse.subscribing.selection import Lineup
 from edge_pulse.subscribing.spool import Spool
-from edge_pulse.subscribing.state_store import Notebook
-from edge_pulse.subscribing.telemetry import Logbook
+from edge_pulse.subscribing.state_store import StateStore
+from edge_pulse.subscribing.telemetry import Telemetry
 from edge_pulse.trust.credentials import DeviceIdentity, TrustList
 
 _RETRY_SAVE_S = 5.0
 
 
 class Follower:
-    """One thread drives it. Others may use `chooser.reject`, `lineup`, `logbook`, `outbox.add`."""
+    """One thread drives it. Others use `chooser.reject`, `lineup`, `telemetry`, `outbox.add`."""
 
     def __init__(
         self,
@@ -66,11 +66,11 @@ class Follower:
         self.patches = self.snapshots = self.dropped = 0
         self._notices: deque[Action] = deque(maxlen=1024)
         self._store_error = ""
-        self._notebook, self._save_at = Notebook(disk, identity.fleet), -inf
-        self.lineup, self.logbook = Lineup(self._notebook.verdicts), Logbook()
+        self._notebook, self._save_at = StateStore(disk, identity.fleet), -inf
+        self.lineup, self.telemetry = Lineup(self._notebook.verdicts), Telemetry()
 
         self._wire = wire = Wire(self._notebook.fleet, channel, identity.signing_key, rng)
-        self.store = DeviceStore(disk, wire.open_head, max_bytes)
+        self.store = ReleaseStore(disk, wire.open_head, max_bytes)
         self.chooser = Chooser(
             self.store, self._notebook, self.lineup, prepare, self._notices.append
         )
@@ -86,7 +86,7 @@ class Follower:
             topics,
             instance,
             rng,
-            standing=Standing(identity.name, held.signed if held else None, self.store.accepted),
+            heads=Heads(identity.name, held.signed if held else None, self.store.accepted),
             max_bytes=max_bytes,
             max_bytes_per_s=max_bytes_per_s,
             keep_chunk=self._spool.keep,
@@ -103,7 +103,7 @@ class Follower:
             wire, up_topic, identity.certificate, rng, outbox.newest, outbox.done
         )
         self.reporter = Reporter(
-            wire, topic, identity.certificate, instance, rng, timing, self._vitals
+            wire, topic, identity.certificate, instance, rng, timing, self._body
         )
 
     @property
@@ -128,7 +128,7 @@ class Follower:
         self._uploader.disconnected()
 
     def receive(self, now: float, topic: str, payload: bytes) -> None:
-        self.logbook.bytes_received += len(payload)
+        self.telemetry.bytes_received += len(payload)
         if not payload:
             return  # someone cleared a retained message
         fleet = self._wire.fleet
@@ -180,7 +180,7 @@ class Follower:
         actions = [self._notices.popleft() for _ in range(len(self._notices))]
         self.outbox.write()
         actions += self.receiver.poll(now) + self.reporter.poll(now) + self._uploader.poll(now)
-        self.logbook.bytes_sent += sum(len(a.payload) for a in actions if isinstance(a, Publish))
+        self.telemetry.bytes_sent += sum(len(a.payload) for a in actions if isinstance(a, Publish))
         return actions
 
     def save(self, now: float) -> None:
@@ -274,7 +274,7 @@ class Follower:
             kind, size = "rollback", 0
         self.patches += kind == "patch"
         self.snapshots += kind == "snapshot"
-        self.logbook.whole_bytes += new.content.nbytes if is_other else 0
+        self.telemetry.whole_bytes += new.content.nbytes if is_other else 0
         fields = {"version": head.version, "digest": head.digest.hex(), "kind": kind, "bytes": size}
         message = f"received version {head.version} as a {kind} of {size:,} bytes"
         self._notices.append(Notice("received", message, logging.INFO, fields))
@@ -295,17 +295,17 @@ class Follower:
             self._store_error = message
             self._notices.append(Notice("store_error", message, logging.ERROR))
 
-    def _vitals(self) -> Vitals:
-        held, active, logbook = self.chooser.held, self.lineup.active, self.logbook
-        return Vitals(
+    def _body(self) -> ReportBody:
+        held, active, telemetry = self.chooser.held, self.lineup.active, self.telemetry
+        return ReportBody(
             held_version=held.version if held else 0,
             held_tag=tag_of(held.digest) if held else b"",
             active_version=active.version if active else 0,
             active_tag=tag_of(active.digest) if active else b"",
-            bytes_received=logbook.bytes_received,
-            bytes_sent=logbook.bytes_sent,
-            whole_bytes=logbook.whole_bytes,
-            missed_deadlines=logbook.missed_deadlines,
+            bytes_received=telemetry.bytes_received,
+            bytes_sent=telemetry.bytes_sent,
+            whole_bytes=telemetry.whole_bytes,
+            missed_deadlines=telemetry.missed_deadlines,
             rejection=self.lineup.verdicts.rejection,
-            tallies=logbook.tallies,
+            episode_totals=telemetry.episode_totals,
         )

@@ -5,7 +5,7 @@ from random import Random
 from edge_pulse.keys.folders import load_device
 from edge_pulse.protocol.actions import Publish
 from edge_pulse.protocol.messages import Head
-from edge_pulse.protocol.reports import Answer, Farewell, Report, Vitals
+from edge_pulse.protocol.reports import Answer, Farewell, Report, ReportBody
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import Wire, kind_of
 from edge_pulse.trust.credentials import unpack
@@ -102,7 +102,7 @@ def test_a_run_number_at_the_limit_does_not_silence_a_name_for_good(site, enroll
     site.publish(publisher, 1)
     wait_until(lambda: site.recorder.of_kind(Head))
     report = Report(
-        identity.certificate, b"x", 2**52, 1, 1, 1, True, False, wire.seal_vitals(Vitals())
+        identity.certificate, b"x", 2**52, 1, 1, 1, True, False, wire.seal_report_body(ReportBody())
     )
     site.recorder.send(site.topics.from_device("arm"), wire.seal(report))
     site.device(folder)

@@ -24,7 +24,7 @@ from edge_pulse.keys.folders import (
 from edge_pulse.keys.rotation import adopt_trust_list, revoke_device, rotate_keys
 from edge_pulse.protocol.device.keyring import Keyring
 from edge_pulse.protocol.messages import MAX_VERSION, Chunk, Grant, Head, Status
-from edge_pulse.protocol.reports import Report, Vitals
+from edge_pulse.protocol.reports import Report, ReportBody
 from edge_pulse.protocol.wire import Wire, trust_message
 from edge_pulse.trust import cipher
 from edge_pulse.trust.credentials import TrustList, public_half, sign_statement, unpack
@@ -121,10 +121,10 @@ def test_a_running_publisher_follows_enrolments_and_revocations(site, fleet, enr
 
     # The trust list is public, so a revoked device can speak as if it were up to date.
     wire, start = Wire(now, "default", old.signing_key, Random(0)), len(site.recorder.messages)
-    vitals = wire.seal_vitals(Vitals(held_version=777))
+    body = wire.seal_report_body(ReportBody(held_version=777))
     for message in (
         Status(old.certificate, b"run", b"", b"", True, now.trust.epoch),
-        Report(old.certificate, b"run", 50, 1, 1, now.trust.epoch, True, False, vitals),
+        Report(old.certificate, b"run", 50, 1, 1, now.trust.epoch, True, False, body),
     ):
         site.recorder.send(site.topics.from_device("arm"), wire.seal(message))
     site.wait_for(first, site.device(enroll("leg")))

@@ -25,7 +25,14 @@ from edge_pulse.protocol.messages import (
     Transfer,
 )
 from edge_pulse.protocol.publisher.crowd import asker_tag
-from edge_pulse.protocol.reports import Answer, Farewell, Rejection, Report, Tally, Vitals
+from edge_pulse.protocol.reports import (
+    Answer,
+    EpisodeTotals,
+    Farewell,
+    Rejection,
+    Report,
+    ReportBody,
+)
 from edge_pulse.protocol.wire import Wire
 from edge_pulse.subscribing.spool import Spool
 from support.paths import GOLDEN_FILES
@@ -53,9 +60,9 @@ MESSAGES = {
     "answer": Answer("golden", b"run", 2, 7, 4),
 }
 FROM_DEVICE = ("status", "fetch", "report", "farewell", "piece")
-VITALS = Vitals(
+BODY = ReportBody(
     4, b"held", 3, b"active", True, 10, 20, 30, 2,
-    Rejection(4, b"held", "fell"), (Tally(0, b"active", False, 2, 1.5, 0.5, 1),),
+    Rejection(4, b"held", "fell"), (EpisodeTotals(0, b"active", False, 2, 1.5, 0.5, 1),),
 )  # fmt: skip
 
 
@@ -139,17 +146,19 @@ def test_a_signed_chunk_must_fit_its_transfer(index, data):
 
 
 def test_format_1_vitals_are_read_and_are_hidden_on_an_encrypted_fleet():
-    report = msgspec.structs.replace(MESSAGES["report"], vitals=BYTES["vitals"])
-    assert wire(PUBLISHER).open_vitals(report) == VITALS
-    assert wire(DEVICE).seal_vitals(VITALS) == BYTES["vitals"]
+    report = msgspec.structs.replace(MESSAGES["report"], body=BYTES["vitals"])
+    assert wire(PUBLISHER).open_report_body(report) == BODY
+    assert wire(DEVICE).seal_report_body(BODY) == BYTES["vitals"]
     assert b"fell" not in BYTES["vitals"]
 
 
 @pytest.mark.parametrize("mean", [float("nan"), float("inf")])
 def test_a_return_that_is_not_finite_is_refused(mean):
-    vitals = wire(DEVICE).seal_vitals(Vitals(tallies=(Tally(0, b"", False, 1, mean),)))
+    body = wire(DEVICE).seal_report_body(
+        ReportBody(episode_totals=(EpisodeTotals(0, b"", False, 1, mean),))
+    )
     with pytest.raises(MessageError):
-        wire(PUBLISHER).open_vitals(msgspec.structs.replace(MESSAGES["report"], vitals=vitals))
+        wire(PUBLISHER).open_report_body(msgspec.structs.replace(MESSAGES["report"], body=body))
 
 
 def test_the_same_chunk_never_encrypts_alike():

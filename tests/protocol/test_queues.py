@@ -3,12 +3,12 @@
 import pytest
 
 from edge_pulse.protocol.messages import Transfer
-from edge_pulse.protocol.publisher import transfers as parcels
-from edge_pulse.protocol.publisher.transfers import ChunkQueue, Parcel, ParcelCache
+from edge_pulse.protocol.publisher import transfers as transfers
+from edge_pulse.protocol.publisher.transfers import ChunkQueue, Encoded, TransferCache
 
 
-def parcel(number, size=1):
-    return Parcel(Transfer(number.to_bytes(4), b"", b"", size, 64), b"", bytes(size))
+def encoded(number, size=1):
+    return Encoded(Transfer(number.to_bytes(4), b"", b"", size, 64), b"", bytes(size))
 
 
 def test_requested_chunks_are_coalesced_and_bounded():
@@ -35,18 +35,18 @@ def test_a_chunk_waits_for_a_crowd_to_pause_but_not_for_ever():
 
 
 def test_the_cache_is_bounded_by_count():
-    cache = ParcelCache()
+    cache = TransferCache()
     for number in range(2000):
-        cache.put(0, (b"", number, False), parcel(number))
+        cache.put(0, (b"", number, False), encoded(number))
     assert len(cache) == 1024
 
 
 def test_large_transfers_stay_cached_only_while_in_use(monkeypatch):
-    monkeypatch.setattr(parcels, "MAX_PARCEL_BYTES", 100)
-    cache = ParcelCache()
+    monkeypatch.setattr(transfers, "MAX_TRANSFER_BYTES", 100)
+    cache = TransferCache()
     for number in range(20):
-        cache.put(0, (b"", number, False), parcel(number, size=200))
+        cache.put(0, (b"", number, False), encoded(number, size=200))
     assert len(cache) == 16
     assert cache.find(50, (b"", 10, False))
-    cache.put(70, (b"", 20, False), parcel(20, size=200))
+    cache.put(70, (b"", 20, False), encoded(20, size=200))
     assert [number for number in range(21) if cache.find(70, (b"", number, False))] == [10, 20]

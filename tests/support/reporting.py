@@ -4,15 +4,15 @@ import time
 from contextlib import closing, contextmanager
 
 from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.reports import LEDGER, Ledger
+from edge_pulse.catalogue.reports import REPORTS, ReportWriter
 from edge_pulse.keys.folders import record_path
-from edge_pulse.protocol.reports import Report, Tally, Vitals, tag_of
+from edge_pulse.protocol.reports import EpisodeTotals, Report, ReportBody, tag_of
 
 
 @contextmanager
 def ledger_of(fleet, channel="default", age_s=0):
-    with closing(Database.open(fleet, LEDGER)) as database:
-        ledger = Ledger(database, channel, lambda: time.time() - age_s)
+    with closing(Database.open(fleet, REPORTS)) as database:
+        ledger = ReportWriter(database, channel, lambda: time.time() - age_s)
         yield ledger
         ledger.save()
 
@@ -24,13 +24,13 @@ def tag(receipt):
 def tally(receipt, returns, serial=0, is_mixed=False, falls=0):
     mean = sum(returns) / len(returns)
     squares = sum((each - mean) ** 2 for each in returns)
-    return Tally(serial, tag(receipt), is_mixed, len(returns), mean, squares, falls)
+    return EpisodeTotals(serial, tag(receipt), is_mixed, len(returns), mean, squares, falls)
 
 
-def report(ledger, name, receipt, version=None, run=0, epoch=1, is_last=False, **vitals):
+def report(ledger, name, receipt, version=None, run=0, epoch=1, is_last=False, **body):
     running = (version or receipt.version, tag(receipt))
     header = Report(b"", b"instance", run, 1, 1, epoch, False, is_last, b"")
-    ledger.record(name, header, Vitals(*running, *running, **vitals))
+    ledger.record(name, header, ReportBody(*running, *running, **body))
 
 
 def enroll_quickly(fleet, enroll, names):

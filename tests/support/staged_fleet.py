@@ -9,14 +9,14 @@ from edge_pulse.catalogue.assignments import Steering
 from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.releases import Catalogue, History
-from edge_pulse.catalogue.reports import LEDGER, Ledger
+from edge_pulse.catalogue.reports import REPORTS, ReportWriter
 from edge_pulse.codec import TensorSet
-from edge_pulse.protocol.reports import Rejection, Report, Vitals, tag_of
+from edge_pulse.protocol.reports import Rejection, Report, ReportBody, tag_of
 from edge_pulse.rollouts.controls import Controls
 from edge_pulse.rollouts.engine import Engine
 from edge_pulse.rollouts.progress import recent_rollouts
 from edge_pulse.rollouts.settings import Settings
-from edge_pulse.subscribing.telemetry import Logbook
+from edge_pulse.subscribing.telemetry import Telemetry
 
 TICK_S = 10
 
@@ -27,11 +27,11 @@ class StagedFleet:
     def __init__(self, robots=10, folder=None, **settings):
         self.now, self.names = 1000.0, [f"robot-{number}" for number in range(robots)]
         self.silent, self.scores, self.rejections, self.episodes_per_tick = set(), {}, {}, 5
-        self.ran, self._logbooks = defaultdict(set), defaultdict(Logbook)
+        self.ran, self._telemetry = defaultdict(set), defaultdict(Telemetry)
         self.connection = sqlite3.connect(":memory:")
         self.database = Database.open(folder) if folder else Database(self.connection, "catalogue")
-        self._reports = Database(sqlite3.connect(":memory:"), "reports", LEDGER)
-        self._ledger = Ledger(self._reports, "default", lambda: self.now)
+        self._reports = Database(sqlite3.connect(":memory:"), "reports", REPORTS)
+        self._ledger = ReportWriter(self._reports, "default", lambda: self.now)
         self.restart()
         self.publish(100)
         self.controls.enable(Settings(**settings))
@@ -87,12 +87,14 @@ class StagedFleet:
 
     def _report(self, name, assigned):
         (score, falls), tag = self.scores[assigned.digest], tag_of(assigned.digest)
-        logbook, version = self._logbooks[name], assigned.version
+        telemetry, version = self._telemetry[name], assigned.version
         self.ran[score].add(name)
-        logbook.add_episode(tag, True, -1e6, True, 0)  # mixed, so it must not count
+        telemetry.add_episode(tag, True, -1e6, True, 0)  # mixed, so it must not count
         for _ in range(self.episodes_per_tick):
-            logbook.add_episode(tag, False, score, falls, 0)
+            telemetry.add_episode(tag, False, score, falls, 0)
         reason = self.rejections.get(score)
         rejection = Rejection(version, tag, reason) if reason else None
-        vitals = Vitals(version, tag, version, tag, rejection=rejection, tallies=logbook.tallies)
-        self._ledger.record(name, Report(b"", b"", 0, 0, 0, 1, False, False, b""), vitals)
+        body = ReportBody(
+            version, tag, version, tag, rejection=rejection, episode_totals=telemetry.episode_totals
+        )
+        self._ledger.record(name, Report(b"", b"", 0, 0, 0, 1, False, False, b""), body)

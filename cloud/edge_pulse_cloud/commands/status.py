@@ -26,8 +26,8 @@ def run(args: argparse.Namespace) -> int:
     view = FleetView(args.fleet, args.channel)
 
     def read() -> list[str]:
-        snapshot = view.snapshot()
-        return [as_json(snapshot)] if args.json else status_lines(snapshot)
+        status = view.status()
+        return [as_json(status)] if args.json else status_lines(status)
 
     if args.watch:
         watch(read, _WATCH_EVERY_S, redraws=sys.stdout.isatty() and not args.json)

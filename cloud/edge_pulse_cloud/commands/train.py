@@ -44,7 +44,7 @@ _SETTINGS = {
     "envs": "environments stepped together",
     "rollout_steps": "steps per update, over all environments",
     "minibatch_size": "steps per gradient step",
-    "epochs": "passes over each rollout",
+    "epochs": "passes over each batch",
     "learning_rate": "Adam's step size",
     "gamma": "discount per step",
     "gae_lambda": "decay of the advantage estimate",

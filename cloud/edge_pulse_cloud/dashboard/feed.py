@@ -11,7 +11,7 @@ import msgspec
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
 from edge_pulse_cloud.dashboard.metrics import render_metrics
-from edge_pulse_cloud.status.model import FORMAT, Snapshot
+from edge_pulse_cloud.status.model import FORMAT, ChannelStatus
 from edge_pulse_cloud.status.view import FleetView
 
 LEAST_AGE_S = 1.0
@@ -19,15 +19,15 @@ _REST_FACTOR = 10  # a large fleet is read less often, so that reading takes a t
 
 
 class Edition:
-    """One snapshot, and what has been made of it."""
+    """One status, and what has been made of it."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self.events: dict[str, bytes | None] = {device.name: None for device in snapshot.devices}
+    def __init__(self, status: ChannelStatus) -> None:
+        self._status = status
+        self.events: dict[str, bytes | None] = {device.name: None for device in status.devices}
 
     @cached_property
     def json(self) -> bytes:
-        return msgspec.json.encode(self._snapshot)
+        return msgspec.json.encode(self._status)
 
     @cached_property
     def gzipped_json(self) -> bytes:
@@ -35,7 +35,7 @@ class Edition:
 
     @cached_property
     def metrics(self) -> bytes:
-        return render_metrics(self._snapshot).encode()
+        return render_metrics(self._status).encode()
 
 
 class Feed:
@@ -66,7 +66,7 @@ class Feed:
     def _read(self) -> None:
         started_s = time.thread_time()
         try:
-            self._edition, self._failure = Edition(self._view.snapshot()), ""
+            self._edition, self._failure = Edition(self._view.status()), ""
         except (EdgePulseError, OSError) as error:
             if str(error) != self._failure:
                 emit("dashboard_error", f"the dashboard has no data: {error}", logging.WARNING)

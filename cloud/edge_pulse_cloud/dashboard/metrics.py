@@ -1,4 +1,4 @@
-"""A snapshot in Prometheus's text format.
+"""A status in Prometheus's text format.
 
 Versions are values, never labels: a trainer publishes thousands, and each would start new series.
 """
@@ -6,7 +6,7 @@ Versions are values, never labels: a trainer publishes thousands, and each would
 from collections.abc import Callable, Mapping
 from typing import get_args
 
-from edge_pulse_cloud.status.model import Device, Presence, Problem, Snapshot
+from edge_pulse_cloud.status.model import ChannelStatus, Device, Presence, Problem
 
 MAX_DEVICES_WITH_SERIES = 2_000
 
@@ -24,7 +24,7 @@ _OF_DEVICES: dict[str, tuple[str, Callable[[Device], float | None]]] = {
 }
 
 
-def render_metrics(snapshot: Snapshot) -> str:
+def render_metrics(status: ChannelStatus) -> str:
     lines: list[str] = []
 
     def family(name: str, text: str, label: str, values: Mapping[str, float | None]) -> None:
@@ -33,39 +33,39 @@ def render_metrics(snapshot: Snapshot) -> str:
         for key, value in values.items():
             own = f",{label}={_quoted(key)}" if label else ""
             if value is not None:
-                lines.append(f"{name}{{channel={_quoted(snapshot.channel)}{own}}} {value + 0!r}")
+                lines.append(f"{name}{{channel={_quoted(status.channel)}{own}}} {value + 0!r}")
 
     def gauge(name: str, text: str, value: float | None) -> None:
         family(name, text, "", {"": value})
 
-    devices, totals = snapshot.devices, snapshot.totals
+    devices, totals = status.devices, status.totals
     presences = {name: sum(d.presence == name for d in devices) for name in get_args(Presence)}
     problems = {name: sum(name in d.problems for d in devices) for name in get_args(Problem)}
     family("devices", "Enrolled devices.", "presence", presences)
     family("devices_with_problem", "Devices that need attention.", "problem", problems)
     gauge("devices_behind", "Devices not on their target.", sum(d.is_behind for d in devices))
-    gauge("trust_epoch", "Rises with each change of keys.", snapshot.epoch)
+    gauge("trust_epoch", "Rises with each change of keys.", status.epoch)
     gauge("received_bytes", "Received by the enrolled devices.", totals.bytes_received)
     gauge("sent_bytes", "Sent by the enrolled devices.", totals.bytes_sent)
     gauge("whole_bytes", "What their releases would take, each sent whole.", totals.whole_bytes)
 
-    last = snapshot.rollouts[0] if snapshot.rollouts else None
+    last = status.rollouts[0] if status.rollouts else None
     running = last if last and last.is_open else None
     gauge("rollout_stage", "From 1; 0 without a rollout.", running.stage if running else 0)
     gauge(
         "rollout_canaries", "Devices given the candidate.", len(running.canaries) if running else 0
     )
-    ended = next((each for each in snapshot.rollouts if not each.is_open), None)
+    ended = next((each for each in status.rollouts if not each.is_open), None)
     if ended:
         family("last_rollout", "How the last rollout ended.", "state", {ended.state: 1})
 
     versions = {
-        "channel": snapshot.release.origin if snapshot.release else None,
-        "newest": snapshot.newest_version,
+        "channel": status.release.origin if status.release else None,
+        "newest": status.newest_version,
         "candidate": running.candidate if running else None,
     }
     family("release_version", "The published version in this role.", "role", versions)
-    returns = {each.version: each.returns for each in snapshot.releases if each.returns}
+    returns = {each.version: each.returns for each in status.releases if each.returns}
     by_role = {role: returns[version] for role, version in versions.items() if version in returns}
     for name, field, text in (
         ("episodes", "episodes", "Episodes reported on it."),

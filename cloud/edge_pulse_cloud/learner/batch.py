@@ -11,7 +11,7 @@ from edge_pulse_cloud.learner.networks import ActorCritic
 
 
 @dataclass(frozen=True)
-class Rollout:
+class Batch:
     """Consecutive transitions. Every tensor starts with the axes (time, environment)."""
 
     observations: Tensor  # Raw, as a robot sees them.
@@ -22,12 +22,12 @@ class Rollout:
     terminated: Tensor
     truncated: Tensor
     discounted_returns: Tensor  # From the episode's start to this step; they set the reward scale.
-    episode_returns: tuple[float, ...]  # Of the episodes that ended in this rollout.
+    episode_returns: tuple[float, ...]  # Of the episodes that ended in this batch.
     is_off_policy: bool = False  # `log_probs` are those of older or rounded weights.
 
 
 class Collector:
-    """Steps environments made by `make_envs`. Episodes carry on from one rollout to the next."""
+    """Steps environments made by `make_envs`. Episodes carry on from one batch to the next."""
 
     def __init__(self, envs: VectorEnv, gamma: float, rng: np.random.Generator) -> None:
         self._envs = envs
@@ -38,7 +38,7 @@ class Collector:
         self._discounted_returns = np.zeros(envs.num_envs)
 
     @torch.no_grad()
-    def collect(self, model: ActorCritic, steps_per_env: int) -> Rollout:
+    def collect(self, model: ActorCritic, steps_per_env: int) -> Batch:
         actor, device = model.actor, model.log_std.device
         low, high = actor.action_low.cpu().numpy(), actor.action_high.cpu().numpy()
         std = model.log_std.exp().cpu().numpy()
@@ -70,7 +70,7 @@ class Collector:
                 episode_returns.append(float(self._returns[env]))
                 self._returns[env] = self._discounted_returns[env] = 0.0
 
-        return Rollout(
+        return Batch(
             observations=tensor(observations),
             actions=tensor(actions),
             log_probs=model.log_probs(tensor(means), tensor(actions)),

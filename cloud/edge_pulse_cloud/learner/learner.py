@@ -10,7 +10,7 @@ import torch
 from gymnasium.spaces import Box
 
 from edge_pulse.errors import EdgePulseError
-from edge_pulse_cloud.learner.batch import Collector, Rollout
+from edge_pulse_cloud.learner.batch import Batch, Collector
 from edge_pulse_cloud.learner.config import PPOConfig
 from edge_pulse_cloud.learner.networks import ActorCritic
 from edge_pulse_cloud.learner.parallel import Ranks
@@ -54,10 +54,10 @@ class Learner:
         self.observations = torch.empty((0, observation_size), device=self.device)
 
     def update(self) -> None:
-        """Collect one rollout and learn from it."""
+        """Collect one batch and learn from it."""
         self.learn(self.collect())
 
-    def collect(self) -> Rollout:
+    def collect(self) -> Batch:
         steps_per_env = self.config.rollout_steps // self.config.envs
         try:
             return self._collector.collect(self._model, steps_per_env)
@@ -67,11 +67,12 @@ class Learner:
                 "--from-fleet, also with --resume"
             ) from error
 
-    def learn(self, rollout: Rollout) -> None:
-        improve(self._model, self._optimizer, rollout, self.config, self._rng, self._ranks)
-        self.observations = rollout.observations.flatten(0, 1)
+    def learn(self, rollout: Batch) -> None:
+        batch = rollout  # the parameter's name is released
+        improve(self._model, self._optimizer, batch, self.config, self._rng, self._ranks)
+        self.observations = batch.observations.flatten(0, 1)
         self.step += len(self.observations) * self._ranks.count
-        self._recent_returns.extend(self._ranks.interleave(rollout.episode_returns))
+        self._recent_returns.extend(self._ranks.interleave(batch.episode_returns))
         for name, tensor in self._model.state_dict().items():
             if not tensor.isfinite().all():
                 raise EdgePulseError(

@@ -1,10 +1,10 @@
-"""One update of proximal policy optimisation (clipped objective), from one rollout."""
+"""One update of proximal policy optimisation (clipped objective), from one batch."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from edge_pulse_cloud.learner.batch import Rollout
+from edge_pulse_cloud.learner.batch import Batch
 from edge_pulse_cloud.learner.config import PPOConfig
 from edge_pulse_cloud.learner.networks import ActorCritic
 from edge_pulse_cloud.learner.parallel import Ranks
@@ -34,15 +34,15 @@ def estimate_advantages(
     return advantages
 
 
-def decouple(model: ActorCritic, rollout: Rollout) -> tuple[Tensor, Tensor]:
+def decouple(model: ActorCritic, batch: Batch) -> tuple[Tensor, Tensor]:
     """The actions' log-densities under the model as it is, and their importance weights.
 
     This is decoupled PPO: the update is clipped around the model, and the weights make up for
     the policy that really acted. They are truncated, so that no one step can dominate.
     """
-    means = model.actor.layers(model.actor.normalize(rollout.observations))
-    proximal = model.log_probs(means, rollout.actions)
-    return proximal, torch.exp(proximal - rollout.log_probs).clamp(max=MAX_IMPORTANCE)
+    means = model.actor.layers(model.actor.normalize(batch.observations))
+    proximal = model.log_probs(means, batch.actions)
+    return proximal, torch.exp(proximal - batch.log_probs).clamp(max=MAX_IMPORTANCE)
 
 
 def clipped_objective(
@@ -60,33 +60,33 @@ def clipped_objective(
 def improve(
     model: ActorCritic,
     optimizer: torch.optim.Optimizer,
-    rollout: Rollout,
+    batch: Batch,
     config: PPOConfig,
     rng: np.random.Generator,
     ranks: Ranks,
 ) -> None:
-    """Train `model` in place. `rollout` is this rank's share of the experience."""
+    """Train `model` in place. `batch` is this rank's share of the experience."""
     with torch.no_grad():
         log_probs, *importance = (
-            decouple(model, rollout) if rollout.is_off_policy else (rollout.log_probs,)
+            decouple(model, batch) if batch.is_off_policy else (batch.log_probs,)
         )
         # The normaliser moves first, so the published weights were trained with the published one.
         model.fit_scales(
-            ranks.concatenate(rollout.observations.flatten(0, 1)),
-            ranks.concatenate(rollout.discounted_returns.flatten()),
+            ranks.concatenate(batch.observations.flatten(0, 1)),
+            ranks.concatenate(batch.discounted_returns.flatten()),
         )
-        inputs = model.actor.normalize(rollout.observations)
+        inputs = model.actor.normalize(batch.observations)
         values = model.critic(inputs).squeeze(-1)
         advantages = estimate_advantages(
-            model.scale_rewards(rollout.rewards),
+            model.scale_rewards(batch.rewards),
             values,
-            model.critic(model.actor.normalize(rollout.next_observations)).squeeze(-1),
-            rollout.terminated,
-            rollout.truncated,
+            model.critic(model.actor.normalize(batch.next_observations)).squeeze(-1),
+            batch.terminated,
+            batch.truncated,
             config.gamma,
             config.gae_lambda,
         )
-    columns = (inputs, rollout.actions, log_probs, advantages, advantages + values, *importance)
+    columns = (inputs, batch.actions, log_probs, advantages, advantages + values, *importance)
     samples = [column.flatten(0, 1) for column in columns]
     count = advantages.numel()
 

@@ -1,4 +1,4 @@
-"""Lays robots' segments end to end, as one rollout of one environment."""
+"""Lays robots' segments end to end, as one batch of one environment."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from edge_pulse.bundle.experience import Segment
-from edge_pulse_cloud.learner.batch import Rollout
+from edge_pulse_cloud.learner.batch import Batch
 
 
-def join_segments(segments: Sequence[Segment], gamma: float, device: torch.device) -> Rollout:
+def join_segments(segments: Sequence[Segment], gamma: float, device: torch.device) -> Batch:
     """Each segment ends in a mark, so no advantage flows from one into another."""
 
     def joined(name: str) -> np.ndarray:
@@ -30,7 +30,7 @@ def join_segments(segments: Sequence[Segment], gamma: float, device: torch.devic
         discounted_returns[t] = carried = gamma * carried + reward
         if is_end:
             carried = 0.0
-    return Rollout(
+    return Batch(
         observations=tensor(observations),
         actions=tensor(joined("actions")),
         log_probs=tensor(joined("log_probs")),

@@ -13,7 +13,7 @@ from edge_pulse.catalogue.assignments import Steering, group_members
 from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.releases import Catalogue, History
-from edge_pulse.catalogue.reports import LEDGER
+from edge_pulse.catalogue.reports import REPORTS
 from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.errors import StoreError
 from edge_pulse.keys.folders import enrolled_names, load_fleet, path_of
@@ -92,10 +92,10 @@ def is_served(folder: Path, channel: str) -> bool:
 
 def last_rejections(folder: Path, channel: str) -> dict[str, tuple[bytes, str]]:
     """The tag and the reason, for devices that have not gone on to run that content after all."""
-    if not (folder / LEDGER.file).exists():
+    if not (folder / REPORTS.file).exists():
         return {}
     try:
-        with closing(Database.open(folder, LEDGER)) as database, database.reading() as sql:
+        with closing(Database.open(folder, REPORTS)) as database, database.reading() as sql:
             found = sql.execute(
                 "SELECT name, rejected_tag, rejection FROM devices "
                 "WHERE channel = ? AND rejected_tag != active_tag ORDER BY name",

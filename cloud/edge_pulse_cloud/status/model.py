@@ -105,7 +105,7 @@ class Rollout(Struct, frozen=True):
     ended_at: float | None
 
 
-class Snapshot(Struct, frozen=True):
+class ChannelStatus(Struct, frozen=True):
     format: int
     at: float
     fleet: str

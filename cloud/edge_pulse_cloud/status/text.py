@@ -10,12 +10,12 @@ import msgspec
 
 from edge_pulse.events import printable
 from edge_pulse_cloud.status.model import (
+    ChannelStatus,
     Device,
     Published,
     ReleaseHistory,
     Returns,
     Rollout,
-    Snapshot,
     Target,
     Version,
 )
@@ -31,22 +31,22 @@ _HISTORY_COLUMNS = (
 _MIXED = "~ These episodes began on another release."
 
 
-def as_json(value: Snapshot | ReleaseHistory) -> str:
+def as_json(value: ChannelStatus | ReleaseHistory) -> str:
     """One line of ASCII, since JSON lets some of a terminal's control characters through."""
     return json.dumps(msgspec.to_builtins(value))
 
 
-def status_lines(snapshot: Snapshot) -> list[str]:
-    devices = sorted(snapshot.devices, key=lambda d: (not d.problems, not d.is_behind))
-    lines = [*_header(snapshot), ""]
+def status_lines(status: ChannelStatus) -> list[str]:
+    devices = sorted(status.devices, key=lambda d: (not d.problems, not d.is_behind))
+    lines = [*_header(status), ""]
     if not devices:
         return [*lines, "No device is enrolled; add one with: edge-pulse enroll"]
-    lines += _table(_STATUS_COLUMNS, [_device_row(device, snapshot.at) for device in devices])
+    lines += _table(_STATUS_COLUMNS, [_device_row(device, status.at) for device in devices])
     if any(device.returns and device.returns.is_mixed for device in devices):
         lines.append(_MIXED)
     rejections = [
         f"  {device.name} rejected {_version(last.release)} "
-        f"{_age(snapshot.at - last.at)} ago: {last.reason}"
+        f"{_age(status.at - last.at)} ago: {last.reason}"
         for device in devices
         if (last := device.rejection)
     ]
@@ -64,21 +64,21 @@ def history_lines(history: ReleaseHistory) -> list[str]:
     return [*lines, _MIXED] if is_mixed else lines
 
 
-def _header(snapshot: Snapshot) -> list[str]:
-    target, totals = snapshot.release, snapshot.totals
+def _header(status: ChannelStatus) -> list[str]:
+    target, totals = status.release, status.totals
     release = f"{_target(target)}, digest {target.tag}" if target else "nothing is published"
-    if target and snapshot.newest_version != target.origin:
-        release += f"; the newest is v{snapshot.newest_version}"
-    presences = Counter(device.presence for device in snapshot.devices)
-    counts = [f"{len(snapshot.devices):,} enrolled"]
+    if target and status.newest_version != target.origin:
+        release += f"; the newest is v{status.newest_version}"
+    presences = Counter(device.presence for device in status.devices)
+    counts = [f"{len(status.devices):,} enrolled"]
     counts += [f"{count:,} {_presence(name)}" for name, count in presences.most_common()]
-    counts.append(f"{sum(device.is_behind for device in snapshot.devices):,} behind")
+    counts.append(f"{sum(device.is_behind for device in status.devices):,} behind")
     fields = {
-        "Channel": f"{snapshot.channel} (fleet {snapshot.fleet}, trust epoch {snapshot.epoch})",
+        "Channel": f"{status.channel} (fleet {status.fleet}, trust epoch {status.epoch})",
         "Release": release,
-        "Rollout": _rollout(snapshot.rollouts[0]) if snapshot.rollouts else "",
+        "Rollout": _rollout(status.rollouts[0]) if status.rollouts else "",
         "Serving": "yes"
-        if snapshot.is_served
+        if status.is_served
         else "nobody, so no report is heard; run edge-pulse serve",
         "Devices": ", ".join(counts),
         "Traffic": f"{_size(totals.bytes_received)} received, against {_size(totals.whole_bytes)} "
@@ -87,7 +87,7 @@ def _header(snapshot: Snapshot) -> list[str]:
         else "",
     }
     lines = [printable(f"{name}  {text}") for name, text in fields.items() if text]
-    return lines + _others(snapshot.other_channels)
+    return lines + _others(status.other_channels)
 
 
 def _others(channels: list[str]) -> list[str]:

@@ -13,7 +13,7 @@ from msgspec.structs import asdict, astuple
 from edge_pulse.catalogue.assignments import Steering
 from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.releases import Catalogue, History
-from edge_pulse.catalogue.reports import LEDGER, MAX_EVENTS_PER_DEVICE
+from edge_pulse.catalogue.reports import MAX_EVENTS_PER_DEVICE, REPORTS
 from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.keys.folders import Folder, enrolled_names, load_fleet, path_of
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name
@@ -22,12 +22,12 @@ from edge_pulse_cloud.operations.folder import is_served
 from edge_pulse_cloud.status.files import read_only
 from edge_pulse_cloud.status.model import (
     FORMAT,
+    ChannelStatus,
     Counts,
     Device,
     Event,
     ReleaseHistory,
     Rollout,
-    Snapshot,
 )
 from edge_pulse_cloud.status.releases import Releases
 from edge_pulse_cloud.status.reports import Reports
@@ -57,7 +57,7 @@ class FleetView:
         self._folder, self._wall_clock = path_of(fleet), wall_clock
         self._channel = None if channel is None else checked_name("channel", channel)
 
-    def snapshot(self) -> Snapshot:
+    def status(self) -> ChannelStatus:
         fleet, now = load_fleet(self._folder), self._wall_clock()
         with self._reading(enrolled_names(self._folder)) as (channel, others, sql, releases, heard):
             served = is_served(self._folder, channel)
@@ -68,7 +68,7 @@ class FleetView:
             shown = {*newest, *in_use, *(each.origin or 0 for each in returns.values())}
             shown.add(target.origin or 0 if target else 0)
             counts = zip(*(astuple(device.counts) for device in devices), strict=True)
-            return Snapshot(
+            return ChannelStatus(
                 format=FORMAT,
                 at=now,
                 fleet=fleet.id,
@@ -101,7 +101,7 @@ class FleetView:
     @contextmanager
     def _reading(self, names: list[str]) -> Iterator[_Reading]:
         with (
-            read_only(self._folder, LEDGER) as ledger,
+            read_only(self._folder, REPORTS) as ledger,
             read_only(self._folder, CATALOGUE) as database,
             ledger.reading() as heard,
         ):

@@ -62,15 +62,15 @@ def train(
 
     # An unwritable checkpoint should show now, before any robot or any hour depends on the run.
     checkpoints.save(checkpoint, learner, budget)
-    # A budget needs observations even for the first release, so its rollout comes early.
-    rollout = learner.collect() if budget and not fleet else None
-    last = publish(rollout.observations.flatten(0, 1) if rollout else learner.observations)
+    # A budget needs observations even for the first release, so its batch comes early.
+    batch = learner.collect() if budget and not fleet else None
+    last = publish(batch.observations.flatten(0, 1) if batch else learner.observations)
     while learner.step < total_steps and not stopping():
         if fleet:
             fleet.update(stopping)
         else:
-            learner.learn(rollout or learner.collect())
-        rollout = None
+            learner.learn(batch or learner.collect())
+        batch = None
         try:
             last = publish(learner.observations)
             if time.monotonic() - saved_s >= checkpoint_every_s:

@@ -13,7 +13,7 @@ from edge_pulse_cloud.learner.learner import Learner
 from edge_pulse_cloud.training.fleet_settings import FleetSettings
 from edge_pulse_cloud.training.screening import check_outliers, check_segment, usual_scales
 
-_MOST_ROLLOUTS = 4  # that wait, however stale they may become
+_MOST_BATCHES = 4  # that wait, however stale they may become
 
 
 class _Issued(NamedTuple):
@@ -82,7 +82,7 @@ class Pool:
         if robots:
             self.answered.add(upload.device)  # a bad answer too, or it would be awaited for ever
         else:
-            most_steps = _MOST_ROLLOUTS * self._learner.config.rollout_steps
+            most_steps = _MOST_BATCHES * self._learner.config.rollout_steps
             self.dropped["surplus"] += len(self._split_off_beyond(most_steps))
 
     def take(self) -> list[Held] | None:

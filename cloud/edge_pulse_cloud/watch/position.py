@@ -11,7 +11,7 @@ from edge_pulse_cloud.watch.names import order_of, series_of
 METADATA_KEY = "watch"
 
 
-class Verdict(Enum):
+class Order(Enum):
     NEWER = auto()
     SAME = auto()
     OLDER = auto()
@@ -26,28 +26,28 @@ class Position(msgspec.Struct, frozen=True, omit_defaults=True):
     step: int | None = None  # as the last published checkpoint states it
     other: str | None = None  # that checkpoint's name, if it is of another series
 
-    def by_name(self, name: str) -> Verdict:
+    def by_name(self, name: str) -> Order:
         if series_of(name) != series_of(self.name):
-            return Verdict.UNKNOWN
+            return Order.UNKNOWN
         return _compared(order_of(name), order_of(self.name))
 
-    def judge(self, name: str, written_ms: int, step: int | None, is_same_model: bool) -> Verdict:
+    def judge(self, name: str, written_ms: int, step: int | None, is_same_model: bool) -> Order:
         """Place a checkpoint that has been read, against the last one published."""
         by_name = self.by_name(name)
         by_step = None if step is None or self.step is None else _compared(step, self.step)
-        if by_name is Verdict.NEWER:
+        if by_name is Order.NEWER:
             return (self.other and by_step) or by_name
-        if by_name is Verdict.OLDER or by_step is Verdict.OLDER:
-            return Verdict.OLDER
+        if by_name is Order.OLDER or by_step is Order.OLDER:
+            return Order.OLDER
         by_time = _compared(written_ms, self.written_ms)
-        if by_name is Verdict.SAME or name == self.other:  # overwritten in place
-            return by_step if by_step is Verdict.NEWER else by_time
+        if by_name is Order.SAME or name == self.other:  # overwritten in place
+            return by_step if by_step is Order.NEWER else by_time
         if self._gives_way_to(name) and is_same_model:
             return by_step or by_time
-        return by_step if by_step and is_same_model else Verdict.UNKNOWN
+        return by_step if by_step and is_same_model else Order.UNKNOWN
 
     def moved_to(self, name: str, written_ms: int, step: int | None) -> "Position":
-        if self.by_name(name) is Verdict.UNKNOWN and not self._gives_way_to(name):
+        if self.by_name(name) is Order.UNKNOWN and not self._gives_way_to(name):
             return Position(1, self.folder, self.name, written_ms, step, other=name)
         return Position(1, self.folder, name, written_ms, step)
 
@@ -66,5 +66,5 @@ def position_in(metadata: Mapping[str, Any]) -> Position | None:
         return None  # something else published that release
 
 
-def _compared(new: Any, old: Any) -> Verdict:
-    return Verdict.SAME if new == old else Verdict.NEWER if new > old else Verdict.OLDER
+def _compared(new: Any, old: Any) -> Order:
+    return Order.SAME if new == old else Order.NEWER if new > old else Order.OLDER

@@ -21,7 +21,7 @@ from edge_pulse_cloud.checkpoints import (
 from edge_pulse_cloud.watch import names
 from edge_pulse_cloud.watch.folder import JobFolder, Stamp, stamp_of
 from edge_pulse_cloud.watch.normalisers import companions_of, require_fresh_normaliser
-from edge_pulse_cloud.watch.position import Position, Verdict, position_in
+from edge_pulse_cloud.watch.position import Order, Position, position_in
 
 RETRY_S = 5.0
 MISSING_FILES_S = 60.0  # how long a folder that lacks some of the last one's files may take
@@ -77,7 +77,7 @@ class Watcher:
                 return
             if name in self._passed:
                 continue
-            if self._position and self._position.by_name(name) is Verdict.OLDER:
+            if self._position and self._position.by_name(name) is Order.OLDER:
                 self._pass(name, self._position)
                 continue
             path, entry = paths[name], self._entries.get(name)
@@ -135,7 +135,7 @@ class Watcher:
             self._say(name, entry, "checkpoint_waiting", f"waiting for {name}: {reason}", level)
         except EdgePulseError as error:
             # An export beside the checkpoints is worth a word only if nothing else is found.
-            is_followed = not self._position or self._position.by_name(name) is not Verdict.UNKNOWN
+            is_followed = not self._position or self._position.by_name(name) is not Order.UNKNOWN
             if (is_named_like_one and is_followed) or not isinstance(error, NotACheckpointError):
                 self._report_failure(name, path, entry, str(error))
 
@@ -166,9 +166,9 @@ class Watcher:
         if (last := self._position) is None:
             position = Position(1, self._identity, name, written_ms, step)
         else:
-            verdict = last.judge(name, written_ms, step, is_same_model=parts <= self._parts)
-            if verdict is not Verdict.NEWER:
-                self._report_skip(name, entry, last, verdict)
+            order = last.judge(name, written_ms, step, is_same_model=parts <= self._parts)
+            if order is not Order.NEWER:
+                self._report_skip(name, entry, last, order)
                 return
             position = last.moved_to(name, written_ms, step)
         receipt = self._publisher.publish(
@@ -194,8 +194,8 @@ class Watcher:
         last = self._position
         if last is None:
             return
-        verdicts = {last.by_name(name) for name in paths}
-        if Verdict.OLDER in verdicts and not verdicts & {Verdict.NEWER, Verdict.SAME}:
+        orders = {last.by_name(name) for name in paths}
+        if Order.OLDER in orders and not orders & {Order.NEWER, Order.SAME}:
             emit("checkpoint_skipped", _behind("every checkpoint here", last), logging.WARNING)
         else:
             emit("watch_resumed", f"going on from {last.other or last.name}, which is published")
@@ -207,10 +207,10 @@ class Watcher:
             message = f"skipped {name}: {last.name} has overtaken it" if entry else None
             emit("checkpoint_skipped", message or _behind(name, last), logging.WARNING)
 
-    def _report_skip(self, name: str, entry: _Entry, last: Position, verdict: Verdict) -> None:
-        if verdict is Verdict.OLDER and last.by_name(name) is not Verdict.UNKNOWN:
+    def _report_skip(self, name: str, entry: _Entry, last: Position, order: Order) -> None:
+        if order is Order.OLDER and last.by_name(name) is not Order.UNKNOWN:
             self._say(name, entry, "checkpoint_skipped", _behind(name, last), logging.WARNING)
-        elif verdict is Verdict.UNKNOWN and names.series_of(name) not in self._ignored_series:
+        elif order is Order.UNKNOWN and names.series_of(name) not in self._ignored_series:
             self._ignored_series.add(names.series_of(name))
             message = (
                 f"ignoring {names.series_of(name)}: nothing shows it to be a newer checkpoint of "

@@ -82,7 +82,7 @@ class Handover:
             try:
                 self._activate(pending)
             except EdgePulseError as error:
-                if not self._stopping():  # a stop is no verdict, so the next start tries again
+                if not self._stopping():  # a stop is no rejection, so the next start tries again
                     probation.reject(pending, str(error))
             except OSError as error:
                 self._report_disk(error)

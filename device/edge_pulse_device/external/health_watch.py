@@ -38,7 +38,7 @@ class HealthWatch:
             return
         try:
             self._command.run(release.version, release.digest, folder, self._stopping)
-        except OSError as error:  # no process could be started, which is no verdict
+        except OSError as error:  # no process could be started, which is not the release's fault
             logger.error("cannot start --health-command: %s", error)
         except EdgePulseError as error:
             if self._stopping():

@@ -3,7 +3,7 @@
 from edge_pulse.protocol.messages import NO_BASE, Head, SignedHead, audience_of
 
 
-class Standing:
+class Heads:
     def __init__(self, name: str, held: SignedHead | None, accepted: SignedHead | None) -> None:
         """`accepted` is the highest head ever stored, above `held` if storage was damaged."""
         self.audience = audience_of(name)

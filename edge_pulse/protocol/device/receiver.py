@@ -25,7 +25,7 @@ from edge_pulse.protocol.actions import (
     Subscribe,
     Unsubscribe,
 )
-from edge_pulse.protocol.device.heads import Standing
+from edge_pulse.protocol.device.heads import Heads
 from edge_pulse.protocol.device.heartbeat import Heartbeat
 from edge_pulse.protocol.device.stream import StreamChoice
 from edge_pulse.protocol.download import Download, FetchWindow
@@ -69,7 +69,7 @@ class Receiver:
         instance: bytes,
         rng: Random,
         *,
-        standing: Standing,
+        heads: Heads,
         max_bytes: int,
         max_bytes_per_s: float | None,
         keep_chunk: Callable[[bytes, bytes], None],
@@ -81,7 +81,7 @@ class Receiver:
         self._wire, self._topics, self._instance = wire, topics, instance
         self._keep_chunk, self._on_too_large = keep_chunk, on_too_large
         self._is_stored = is_stored
-        self._standing = standing
+        self._heads = heads
         self._conflict: Head | None = None
         self._downloads: dict[bytes, Download] = {}
         self._window = FetchWindow(rng, max_bytes_per_s)
@@ -98,7 +98,7 @@ class Receiver:
 
     @property
     def streaming(self) -> bool:
-        return self._stream.on and not self._standing.is_pinned
+        return self._stream.on and not self._heads.is_pinned
 
     @property
     def queue_lengths(self) -> dict[str, int]:
@@ -123,7 +123,7 @@ class Receiver:
             target, chunk = self._wire.open_from_publisher(message)
         except MessageError:
             return  # it will be fetched again
-        own = self._standing.addressed_here(target)
+        own = self._heads.addressed_here(target)
         if own and self._consider(-inf, own) and isinstance(chunk, Chunk):
             download = self._downloads.get(chunk.transfer.id) or self._begin(chunk.transfer, own)
             if download and chunk.index not in download.chunks:
@@ -137,28 +137,28 @@ class Receiver:
         if isinstance(message, Offer):
             self._downloads.pop(message.withdrawn, None)
         is_beat = isinstance(message, Head) and not message.audience
-        if is_beat and self._heartbeat.is_broken_by(now, signed.head) and self._standing.is_pinned:
+        if is_beat and self._heartbeat.is_broken_by(now, signed.head) and self._heads.is_pinned:
             self.show_status(now)  # a publisher that has just started cannot know who was unpinned
         # A download that was once meant for this device may finish, whatever has come since.
         begun = self._downloads.get(message.transfer.id) if isinstance(message, Chunk) else None
         known, target = (
-            self._standing.newest,
-            begun.target if begun else self._standing.addressed_here(signed),
+            self._heads.newest,
+            begun.target if begun else self._heads.addressed_here(signed),
         )
         if target is None:
-            if signed.head.audience == self._standing.audience:
+            if signed.head.audience == self._heads.audience:
                 self.show_status(now)  # it came too late, and must be issued again
             elif isinstance(message, Head):
                 self._window.publisher_is_alive()
             return
         is_news = self._consider(now, target)
         if isinstance(message, Head):
-            self._on_head(now, message, is_first_seen=self._standing.newest is not known)
+            self._on_head(now, message, is_first_seen=self._heads.newest is not known)
         if not is_news:
             return
-        if target.head.digest == self._standing.base:
+        if target.head.digest == self._heads.base:
             self._adopt(target)
-        elif self._standing.newest is not known and self._is_stored(target.head.digest):
+        elif self._heads.newest is not known and self._is_stored(target.head.digest):
             self._adopt(target, FROM_STORE)
         elif isinstance(message, Offer):
             self._on_offer(message.transfer, target)
@@ -172,7 +172,7 @@ class Receiver:
 
     def keys_changed(self, now: float) -> None:
         """What a retired key signed is no longer worth finishing."""
-        self._standing.floor = max(self._standing.floor, (self._wire.epoch, 0))
+        self._heads.floor = max(self._heads.floor, (self._wire.epoch, 0))
         self._forget_obsolete()
         self._asking.reset()
         self.show_status(now)
@@ -183,15 +183,15 @@ class Receiver:
         return best if best and not best.missing_bytes and now >= self._store_at else None
 
     def stored(self, now: float, download: Download) -> None:
-        self._standing.note_stored(download.target)
+        self._heads.note_stored(download.target)
         self._storing.reset()
         self._stream.stored(now)
         self._asking.reset()
         self._ask_at = now + _GAP_GRACE_S
         self._forget_obsolete()
         if (
-            self._standing.newest is None
-            or self._standing.newest.head.order <= download.target.head.order
+            self._heads.newest is None
+            or self._heads.newest.head.order <= download.target.head.order
         ):
             self._set_newest(download.target)
         self._adopt_newest_if_held()
@@ -200,13 +200,13 @@ class Receiver:
         """The patches did not give the head's content: try a snapshot, then wait for a new head."""
         del self._downloads[download.transfer.id]
         if download.transfer.base == NO_BASE and download.transfer.id != FROM_STORE:
-            self._standing.given_up = download.target.head
-        self._standing.base_is_suspect = download.transfer.base != NO_BASE
+            self._heads.given_up = download.target.head
+        self._heads.base_is_suspect = download.transfer.base != NO_BASE
         self._ask_at = now + self._asking.next_delay_s()
 
     def too_large(self, head: Head) -> None:
         """Give up on a release, and wait for a newer one."""
-        self._standing.given_up = head
+        self._heads.given_up = head
         self._forget_obsolete()
         self._on_too_large(head)
 
@@ -241,16 +241,16 @@ class Receiver:
 
     @property
     def _rejoin_at(self) -> float:
-        return inf if self._standing.is_pinned else self._stream.retry_at(self._is_behind)
+        return inf if self._heads.is_pinned else self._stream.retry_at(self._is_behind)
 
     @property
     def _is_behind(self) -> bool:
-        return self._standing.is_behind(self._wire.epoch)
+        return self._heads.is_behind(self._wire.epoch)
 
     def _set_newest(self, signed: SignedHead) -> None:
-        was_streaming, self._standing.newest = self.streaming, signed
+        was_streaming, self._heads.newest = self.streaming, signed
         if signed.head.audience:
-            self._standing.floor = max(self._standing.floor, signed.head.order)
+            self._heads.floor = max(self._heads.floor, signed.head.order)
             self._forget_obsolete()
         if self.online and self.streaming != was_streaming:
             self._stream.restart()
@@ -260,19 +260,19 @@ class Receiver:
 
     def _forget_obsolete(self) -> None:
         self._downloads = {
-            k: d for k, d in self._downloads.items() if self._standing.is_new(d.target.head)
+            k: d for k, d in self._downloads.items() if self._heads.is_new(d.target.head)
         }
 
     def _consider(self, now: float, signed: SignedHead) -> bool:
         """Learn of a head, and return whether its content is wanted."""
-        head, newest = signed.head, self._standing.newest.head if self._standing.newest else None
-        if self._standing.is_contradicted_by(head):
+        head, newest = signed.head, self._heads.newest.head if self._heads.newest else None
+        if self._heads.is_contradicted_by(head):
             self._report_conflict(head)
         if newest is None or head.order > newest.order:
             if not self._is_behind:
                 self._ask_at = now + _GAP_GRACE_S * self._rng.uniform(1, 2)
             self._set_newest(signed)
-        return self._standing.is_new(head)
+        return self._heads.is_new(head)
 
     def _report_conflict(self, head: Head) -> None:
         if head != self._conflict:
@@ -292,31 +292,31 @@ class Receiver:
         self._ask_at = min(self._ask_at, soon)
         self._window.publisher_is_alive()
         if head == self._conflict or (
-            self._standing.accepted and head.order < self._standing.accepted.order
+            self._heads.accepted and head.order < self._heads.accepted.order
         ):
             # The publisher may have lost its history; our status shows it the later head.
             self._status_at = min(self._status_at, soon + _ALERT_S)
 
     def _adopt_newest_if_held(self) -> None:
-        newest = self._standing.newest
+        newest = self._heads.newest
         if (
             newest
             and newest.message
-            and self._standing.is_new(newest.head)
-            and newest.head.digest == self._standing.base
+            and self._heads.is_new(newest.head)
+            and newest.head.digest == self._heads.base
         ):
             self._adopt(newest)
 
     def _adopt(self, target: SignedHead, transfer_id: bytes = b"same") -> None:
         """A new version of a content that the device has needs no transfer."""
-        base = NO_BASE if transfer_id == FROM_STORE else self._standing.base
+        base = NO_BASE if transfer_id == FROM_STORE else self._heads.base
         transfer = Transfer(transfer_id, target.message, base, len(_NO_PATCHES), 64)
         self._downloads[transfer.id] = download = Download(transfer, target)
         download.add(0, _NO_PATCHES)
 
     def _on_offer(self, transfer: Transfer, target: SignedHead) -> None:
         best = self._best_download()
-        if transfer.id in self._downloads or transfer.base not in (NO_BASE, self._standing.base):
+        if transfer.id in self._downloads or transfer.base not in (NO_BASE, self._heads.base):
             return
         # Changing only to fewer bytes means that even the slowest link finishes something.
         if best and transfer.size >= best.missing_bytes:
@@ -372,7 +372,7 @@ class Receiver:
 
     def _best_download(self) -> Download | None:
         usable = [
-            d for d in self._downloads.values() if d.transfer.base in (NO_BASE, self._standing.base)
+            d for d in self._downloads.values() if d.transfer.base in (NO_BASE, self._heads.base)
         ]
         # Of complete ones, the newest; it makes the others obsolete.
         return min(usable, key=lambda d: (d.missing_bytes, -d.target.head.version), default=None)
@@ -394,7 +394,7 @@ class Receiver:
 
     def _join_or_leave_crowd(self) -> None:
         """While it waits for the offer of a snapshot, that may come on a shared topic."""
-        is_waiting = self._standing.base == NO_BASE and self._best_download() is None
+        is_waiting = self._heads.base == NO_BASE and self._best_download() is None
         if is_waiting != self._is_in_crowd:
             self._is_in_crowd = is_waiting
             self._actions.append((Subscribe if is_waiting else Unsubscribe)((self._topics.crowd,)))
@@ -417,15 +417,13 @@ class Receiver:
             # While heads arrive they tell of any release, and one that is on its way to the whole
             # channel must not be sent again to each device that happens to show its status.
             is_in_the_dark = now > self._head_heard_at + _HEADS_MISSED_S
-            wants_newest = self._is_behind or (is_in_the_dark and self._standing.given_up is None)
+            wants_newest = self._is_behind or (is_in_the_dark and self._heads.given_up is None)
         else:
-            wants_newest = best.missing_bytes > 0 and best.target != self._standing.newest
-        head = self._standing.newest.message if self._standing.newest else b""
+            wants_newest = best.missing_bytes > 0 and best.target != self._heads.newest
+        head = self._heads.newest.message if self._heads.newest else b""
         keys = self._wire.epoch, self._wire.fleet.content_key_id
         certificate = self._identity.certificate
-        self._send(
-            Status(certificate, self._instance, self._standing.base, head, wants_newest, *keys)
-        )
+        self._send(Status(certificate, self._instance, self._heads.base, head, wants_newest, *keys))
         self._status_sent_at = now
         self._status_at = now + STATUS_EVERY_S * self._rng.uniform(0.75, 1.25)
         self._ask_at = now + self._asking.next_delay_s()

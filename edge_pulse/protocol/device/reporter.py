@@ -15,7 +15,14 @@ from msgspec.structs import replace
 
 from edge_pulse.protocol.actions import Action, Notice, Publish
 from edge_pulse.protocol.pacing import Backoff
-from edge_pulse.protocol.reports import MAX_TALLIES, Answer, Farewell, Report, Tally, Vitals
+from edge_pulse.protocol.reports import (
+    MAX_EPISODE_TOTALS,
+    Answer,
+    EpisodeTotals,
+    Farewell,
+    Report,
+    ReportBody,
+)
 from edge_pulse.protocol.wire import Wire
 
 LEAST_SPACING_S = 0.5
@@ -41,13 +48,13 @@ class Reporter:
         instance: bytes,
         rng: Random,
         timing: ReportTiming,
-        vitals: Callable[[], Vitals],
+        body: Callable[[], ReportBody],
     ) -> None:
         self._wire, self._topic, self._certificate = wire, topic, certificate
-        self._instance, self._rng, self._timing, self._vitals = instance, rng, timing, vitals
+        self._instance, self._rng, self._timing, self._body = instance, rng, timing, body
         self._run = self._sequence = self._connection = 0
-        self._sent = self._confirmed = Vitals()
-        self._unanswered: OrderedDict[int, tuple[float, Vitals]] = OrderedDict()
+        self._sent = self._confirmed = ReportBody()
+        self._unanswered: OrderedDict[int, tuple[float, ReportBody]] = OrderedDict()
         self._proof: tuple[float, int] | None = None  # when it was asked, and the version to hold
         self._fresh_at: float | None = None
         self._sent_at = self._asked_at = -inf
@@ -84,33 +91,33 @@ class Reporter:
             return
         while (oldest := self._unanswered.popitem(last=False))[0] != answer.sequence:
             pass
-        asked_at, vitals = oldest[1]
+        asked_at, body = oldest[1]
         # A device that is always a little behind must still reach the version of some answer.
-        if self._proof is None or answer.version <= max(vitals.held_version, self._proof[1]):
+        if self._proof is None or answer.version <= max(body.held_version, self._proof[1]):
             self._proof = asked_at, answer.version
         if answer.run != self._run:
             self._run, self._is_heard = answer.run, False
             self._unanswered.clear()
             self._hurry(now)
         else:
-            self._confirmed, self._is_heard = vitals, True
+            self._confirmed, self._is_heard = body, True
             self._retry.reset()
             self._due_at = now + self._idle_s * self._rng.uniform(0.75, 1.0)
 
     def poll(self, now: float) -> list[Action]:
-        vitals = self._vitals()
-        actions = self._judge_freshness(now, vitals.held_version)
-        vitals = replace(vitals, is_stale=self.is_stale)
-        if _state(vitals) != _state(self._sent):
+        body = self._body()
+        actions = self._judge_freshness(now, body.held_version)
+        body = replace(body, is_stale=self.is_stale)
+        if _state(body) != _state(self._sent):
             self._hurry(self._sent_at + self._timing.every_s)
-        if (vitals.rejection, vitals.is_stale) != (self._sent.rejection, self._sent.is_stale):
+        if (body.rejection, body.is_stale) != (self._sent.rejection, self._sent.is_stale):
             self._hurry(now)
         if self._is_online and now >= self._due_at:
-            actions.append(self._report(now, vitals, is_last=False))
+            actions.append(self._report(now, body, is_last=False))
         return actions
 
     def last_report(self, now: float) -> Publish:
-        return self._report(now, replace(self._vitals(), is_stale=self.is_stale), is_last=True)
+        return self._report(now, replace(self._body(), is_stale=self.is_stale), is_last=True)
 
     @property
     def deadline(self) -> float:
@@ -136,20 +143,20 @@ class Reporter:
         )
         return [Notice("stale", message)]
 
-    def _report(self, now: float, vitals: Vitals, is_last: bool) -> Publish:
-        is_unheard = not self._is_heard or vitals.rejection != self._confirmed.rejection
+    def _report(self, now: float, body: ReportBody, is_last: bool) -> Publish:
+        is_unheard = not self._is_heard or body.rejection != self._confirmed.rejection
         wants_answer = is_unheard or now >= self._asked_at + self._idle_s / 2
         news = replace(
-            vitals,
-            rejection=vitals.rejection if is_unheard else None,
-            tallies=self._unconfirmed(vitals.tallies),
+            body,
+            rejection=body.rejection if is_unheard else None,
+            episode_totals=self._unconfirmed(body.episode_totals),
         )
         self._sequence += 1
-        self._sent, self._sent_at = vitals, now
+        self._sent, self._sent_at = body, now
         self._due_at = now + self._idle_s * self._rng.uniform(0.75, 1.0)
         if wants_answer:
             self._asked_at, self._due_at = now, now + self._retry.next_delay_s()
-            self._unanswered[self._sequence] = now, vitals
+            self._unanswered[self._sequence] = now, body
             if len(self._unanswered) > _MAX_UNANSWERED:
                 self._unanswered.popitem(last=False)
         report = Report(
@@ -161,14 +168,16 @@ class Reporter:
             self._wire.epoch,
             wants_answer and not is_last,
             is_last,
-            self._wire.seal_vitals(news),
+            self._wire.seal_report_body(news),
         )
         return Publish(self._topic, self._wire.seal(report))
 
-    def _unconfirmed(self, tallies: tuple[Tally, ...]) -> tuple[Tally, ...]:
-        return tuple(t for t in tallies if t not in self._confirmed.tallies)[-MAX_TALLIES:]
+    def _unconfirmed(self, episode_totals: tuple[EpisodeTotals, ...]) -> tuple[EpisodeTotals, ...]:
+        return tuple(t for t in episode_totals if t not in self._confirmed.episode_totals)[
+            -MAX_EPISODE_TOTALS:
+        ]
 
 
-def _state(vitals: Vitals) -> Vitals:
+def _state(body: ReportBody) -> ReportBody:
     """Without the byte counts, which every report would change."""
-    return replace(vitals, bytes_received=0, bytes_sent=0)
+    return replace(body, bytes_received=0, bytes_sent=0)

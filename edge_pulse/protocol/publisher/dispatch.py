@@ -20,7 +20,7 @@ from edge_pulse.protocol.messages import (
 from edge_pulse.protocol.publisher.crowd import Crowd
 from edge_pulse.protocol.publisher.plan import Releases
 from edge_pulse.protocol.publisher.roster import MAX_DEVICES
-from edge_pulse.protocol.publisher.transfers import ChunkQueue, Parcel, ParcelCache
+from edge_pulse.protocol.publisher.transfers import ChunkQueue, Encoded, TransferCache
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import Message, Wire
 
@@ -32,8 +32,8 @@ class Dispatch:
     def __init__(self, wire: Wire, topics: Topics, releases: Releases, chunk_bytes: int) -> None:
         self._wire, self._topics = wire, topics
         self._releases, self._chunk_bytes = releases, chunk_bytes
-        self._parcels, self._requested, self._crowd = ParcelCache(), ChunkQueue(), Crowd()
-        self._pushes: deque[tuple[Parcel, int]] = deque()
+        self._transfers, self._requested, self._crowd = TransferCache(), ChunkQueue(), Crowd()
+        self._pushes: deque[tuple[Encoded, int]] = deque()
         self._replies: OrderedDict[tuple[str, str], Message | bytes] = OrderedDict()
         self._requests_first = False
 
@@ -43,7 +43,7 @@ class Dispatch:
             "pushed chunks": len(self._pushes),
             "requested chunks": len(self._requested),
             "replies": len(self._replies),
-            "parcels": len(self._parcels),
+            "transfers": len(self._transfers),
         }
 
     @property
@@ -67,34 +67,34 @@ class Dispatch:
 
     def offer(self, now: float, name: str, base: bytes, head: Head, withdrawn: bytes = b"") -> bool:
         """Return False if the catalogue does not know that content by that version."""
-        parcel = self._parcel(now, base, head.version, bool(head.audience))
-        if parcel is None or parcel.digest != head.digest:
+        encoded = self._encoded(now, base, head.version, bool(head.audience))
+        if encoded is None or encoded.digest != head.digest:
             return False
         is_first_boot = base == NO_BASE and not head.audience and not withdrawn
-        if is_first_boot and self._crowd.joins(now, name, parcel.transfer):
+        if is_first_boot and self._crowd.joins(now, name, encoded.transfer):
             return True
-        fits = len(parcel.data) <= min(_INLINE_BYTES, self._chunk_bytes) and not withdrawn
-        reply = _chunk(now, parcel, 0) if fits else Offer(parcel.transfer, withdrawn)
+        fits = len(encoded.data) <= min(_INLINE_BYTES, self._chunk_bytes) and not withdrawn
+        reply = _chunk(now, encoded, 0) if fits else Offer(encoded.transfer, withdrawn)
         self.reply(name, "transfer", reply)
         return True
 
     def serve(self, now: float, fetch: Fetch, is_assigned: bool) -> bool:
         """Queue the chunks, or return False if that transfer can no longer be made."""
-        parcel = self._parcels.get(now, fetch.id) or self._parcel(
+        encoded = self._transfers.get(now, fetch.id) or self._encoded(
             now, fetch.base, fetch.version, is_assigned
         )
-        if parcel is None or parcel.transfer.id != fetch.id:
+        if encoded is None or encoded.transfer.id != fetch.id:
             return False
         for index in fetch.indexes:
-            if index < parcel.transfer.chunk_count:
+            if index < encoded.transfer.chunk_count:
                 self._requested.add(now, (fetch.id, index))
         return True
 
     def push(self, now: float, base: bytes, version: int) -> None:
         """Send a transfer to the whole channel, if it is small enough."""
-        parcel = self._parcel(now, base, version, is_assigned=False)
-        if parcel and len(parcel.data) <= MAX_STREAMED_BYTES:
-            self._pushes.extend((parcel, i) for i in range(parcel.transfer.chunk_count))
+        encoded = self._encoded(now, base, version, is_assigned=False)
+        if encoded and len(encoded.data) <= MAX_STREAMED_BYTES:
+            self._pushes.extend((encoded, i) for i in range(encoded.transfer.chunk_count))
 
     def next_message(self, now: float) -> Publish | None:
         # Pushes and answers take turns, so that neither starves the other.
@@ -103,10 +103,10 @@ class Dispatch:
             return self._next_answer(now) or self._next_push(now)
         return self._next_push(now) or self._next_answer(now)
 
-    def _parcel(self, now: float, base: bytes, version: int, is_assigned: bool) -> Parcel | None:
+    def _encoded(self, now: float, base: bytes, version: int, is_assigned: bool) -> Encoded | None:
         request = base, version, is_assigned
-        if parcel := self._parcels.find(now, request):
-            return parcel
+        if encoded := self._transfers.find(now, request):
+            return encoded
         route = self._releases.route(base, version)
         if route is None:
             return None
@@ -116,9 +116,9 @@ class Dispatch:
         # The id follows from the bytes, so a transfer resumes across restarts and never mixes.
         transfer_id = blake3(head + self._chunk_bytes.to_bytes(4)).update(data).digest(12)
         transfer = Transfer(transfer_id, head, route.base, len(data), self._chunk_bytes)
-        parcel = Parcel(transfer, route.digest, data)
-        self._parcels.put(now, request, parcel)
-        return parcel
+        encoded = Encoded(transfer, route.digest, data)
+        self._transfers.put(now, request, encoded)
+        return encoded
 
     def _next_push(self, now: float) -> Publish | None:
         if not self._pushes:
@@ -133,14 +133,14 @@ class Dispatch:
             payload = reply if isinstance(reply, bytes) else self._wire.seal(reply)
             return Publish(self._topics.to_device(name), payload)
         while key := self._requested.pop(now):
-            if parcel := self._parcels.get(now, key[0]):
+            if encoded := self._transfers.get(now, key[0]):
                 return Publish(
-                    self._topics.chunk(*key), self._wire.seal(_chunk(now, parcel, key[1]))
+                    self._topics.chunk(*key), self._wire.seal(_chunk(now, encoded, key[1]))
                 )
         return None
 
 
-def _chunk(now: float, parcel: Parcel, index: int) -> Chunk:
-    span = parcel.transfer.span(index)
+def _chunk(now: float, encoded: Encoded, index: int) -> Chunk:
+    span = encoded.transfer.span(index)
     sent_ms = int(now * 1000) % 2**32
-    return Chunk(parcel.transfer, index, sent_ms, parcel.data[span.start : span.stop])
+    return Chunk(encoded.transfer, index, sent_ms, encoded.data[span.start : span.stop])

@@ -12,7 +12,7 @@ from edge_pulse.protocol.publisher.plan import Plan, Releases
 MAX_LEAP = 2**32  # no backup is this far behind, and following a thief would use up the versions
 
 
-class Overtaking:
+class ForeignHeads:
     def __init__(self, channel: str, releases: Releases, rng: Random) -> None:
         self._channel, self._releases = channel, releases
         self._foreign_version = self._overtaken_version = self._forged_version = 0

@@ -4,7 +4,7 @@ import logging
 from typing import NamedTuple, Protocol
 
 from edge_pulse.protocol.actions import Notice
-from edge_pulse.protocol.reports import Answer, Farewell, Report, Vitals
+from edge_pulse.protocol.reports import Answer, Farewell, Report, ReportBody
 
 _MAX_RUN_LEAP = 2**20  # or whoever once held a key could use up the numbers of that name
 
@@ -23,14 +23,14 @@ class Reports(Protocol):
 
     def cursor(self, device: str) -> Cursor | None: ...
 
-    def record(self, device: str, report: Report, vitals: Vitals) -> bool:
+    def record(self, device: str, report: Report, body: ReportBody) -> bool:
         """Return whether it brings a rejection that was not known."""
 
     def record_loss(self, device: str) -> None: ...
 
 
-def hear_report(
-    reports: Reports, device: str, report: Report, vitals: Vitals, version: int
+def take_report(
+    reports: Reports, device: str, report: Report, body: ReportBody, version: int
 ) -> tuple[Answer | None, list[Notice]]:
     """`version` is what the device should hold."""
     last = reports.cursor(device)
@@ -44,7 +44,7 @@ def hear_report(
         # A replay or a restart. Only a live device can report again under the number given here.
         return Answer(device, report.instance, next_run, report.sequence, version), []
     notices = []
-    if reports.record(device, report, vitals) and (rejection := vitals.rejection):
+    if reports.record(device, report, body) and (rejection := body.rejection):
         message = f"{device} rejected version {rejection.version}: {rejection.reason}"
         fields = {"device": device, "version": rejection.version, "reason": rejection.reason}
         notices.append(Notice("device_rejected", message, logging.WARNING, fields))
@@ -52,7 +52,7 @@ def hear_report(
     return answer if report.wants_answer else None, notices
 
 
-def hear_farewell(reports: Reports, device: str, farewell: Farewell) -> None:
+def take_farewell(reports: Reports, device: str, farewell: Farewell) -> None:
     last = reports.cursor(device)
     if last and last.instance == farewell.instance and farewell.connection >= last.connection:
         reports.record_loss(device)

@@ -29,7 +29,7 @@ class Device:
             self.head = head
 
     def turns_out_shared(self, instance: bytes) -> bool:
-        """A restart changes the instance for good; only a twin brings the earlier one back."""
+        """A restart changes the instance for good; only a duplicate brings the earlier one back."""
         if self.instances and self.instances[-1] == instance:
             return False
         is_news = instance in self.instances and not self.is_shared

@@ -26,9 +26,9 @@ from edge_pulse.protocol.messages import (
     Status,
 )
 from edge_pulse.protocol.publisher.dispatch import Dispatch
-from edge_pulse.protocol.publisher.foreign_heads import Overtaking
+from edge_pulse.protocol.publisher.foreign_heads import ForeignHeads
 from edge_pulse.protocol.publisher.plan import Entry, Plan, Releases, head_for
-from edge_pulse.protocol.publisher.reports import Reports, hear_farewell, hear_report
+from edge_pulse.protocol.publisher.reports import Reports, take_farewell, take_report
 from edge_pulse.protocol.publisher.roster import Device, Roster
 from edge_pulse.protocol.reports import Farewell, Report, tag_of
 from edge_pulse.protocol.topics import Topics
@@ -68,7 +68,7 @@ class Sender:
         self._topics = Topics(identity.fleet.id, channel)
         self._releases, self._reports, self._roster = releases, reports, Roster(identity)
         self._dispatch = Dispatch(self._wire, self._topics, releases, chunk_bytes)
-        self._overtaking = Overtaking(channel, releases, rng)
+        self._foreign_heads = ForeignHeads(channel, releases, rng)
         self._pushed = self._pushed_before = pushed
         self._announced: Entry | None = None
         self._told = Plan(None, {}, 0)
@@ -107,7 +107,7 @@ class Sender:
             kind = kind_of(payload)
             if kind is Head:
                 head = self._wire.open_from_publisher(payload)[0].head
-                self._overtaking.note_if_foreign(head, self._releases.plan())
+                self._foreign_heads.note_if_foreign(head, self._releases.plan())
             elif kind is TrustList:
                 self._on_trust_list(signed_list_in(payload))
             else:
@@ -125,7 +125,7 @@ class Sender:
         if self._online:
             if now >= self._store_retry_at:
                 try:
-                    self._actions += self._overtaking.poll(now)
+                    self._actions += self._foreign_heads.poll(now)
                     plan = self._releases.plan()
                     self._tell_exceptions(now, plan)
                     self._push(now, plan.channel)
@@ -143,7 +143,7 @@ class Sender:
         """When to `poll` next, given room, if nothing arrives or is published before."""
         if not self._online:
             return inf
-        overtake_at = max(self._overtaking.deadline, self._store_retry_at)
+        overtake_at = max(self._foreign_heads.deadline, self._store_retry_at)
         remind_at = self._remind_at if self._unconfirmed else inf
         return min(self._head_at, self._dispatch.deadline, overtake_at, remind_at)
 
@@ -151,7 +151,7 @@ class Sender:
         certificate, request = self._wire.open_from_device(payload, self._roster.certified)
         device = self._roster.heard_from(certificate)
         if isinstance(request, Farewell):
-            hear_farewell(self._reports, device.name, request)
+            take_farewell(self._reports, device.name, request)
         elif isinstance(request, Status) and device.statuses.take(now):
             self._on_status(now, device, request)
         elif isinstance(request, Report) and device.reports.take(now):
@@ -170,7 +170,7 @@ class Sender:
                 return
         known, plan = self._known_from(status), self._releases.plan()
         is_current = known is not None and known.epoch == self._wire.epoch
-        if known and is_current and self._overtaking.note_if_foreign(known, plan):
+        if known and is_current and self._foreign_heads.note_if_foreign(known, plan):
             return  # it could not take our newest until that is reissued
         device.note_head(known)
         head = head_for(name, known, self._wire.epoch, plan, self._releases)
@@ -224,16 +224,16 @@ class Sender:
     def _on_report(self, device: Device, report: Report) -> None:
         if report.epoch != self._wire.epoch:
             return
-        vitals, wanted = self._wire.open_vitals(report), self._releases.plan().of(device.name)
+        body, wanted = self._wire.open_report_body(report), self._releases.plan().of(device.name)
         version = wanted.version if wanted else 0
-        if wanted and vitals.held_tag != tag_of(wanted.digest):
-            version = max(version, min(vitals.held_version + 1, MAX_VERSION))
-        answer, notices = hear_report(self._reports, device.name, report, vitals, version)
+        if wanted and body.held_tag != tag_of(wanted.digest):
+            version = max(version, min(body.held_version + 1, MAX_VERSION))
+        answer, notices = take_report(self._reports, device.name, report, body, version)
         self._actions += notices
         if answer:
             self._dispatch.reply(device.name, "answer", answer)
         told = self._unconfirmed.get(device.name)
-        if told and told[0].version == vitals.held_version:
+        if told and told[0].version == body.held_version:
             del self._unconfirmed[device.name]
 
     def _on_fetch(self, now: float, device: Device, fetch: Fetch) -> None:

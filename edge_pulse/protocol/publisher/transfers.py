@@ -8,11 +8,11 @@ from math import inf
 
 from edge_pulse.protocol.messages import Transfer
 
-MAX_PARCELS = 1024
-MAX_PARCEL_BYTES = 256 * 2**20
+MAX_TRANSFERS = 1024
+MAX_TRANSFER_BYTES = 256 * 2**20
 MAX_QUEUED_CHUNKS = 8192
 # Kept whatever their size, or a large model would be encoded again for each request.
-_PARCELS_IN_USE = 16
+_TRANSFERS_IN_USE = 16
 _IN_USE_S = 60.0
 _FIRST_HOLD_S = 0.25
 _MOST_HOLD_S = 4.0
@@ -22,7 +22,7 @@ _CROWD_PAUSE_S = 0.5
 
 
 @dataclass(frozen=True)
-class Parcel:
+class Encoded:
     transfer: Transfer
     digest: bytes
     data: bytes
@@ -31,37 +31,37 @@ class Parcel:
 Request = tuple[bytes, int, bool]  # base, version, and whether it is for assigned devices
 
 
-class ParcelCache:
-    """The most recently used parcels, by id and by the request that each answers."""
+class TransferCache:
+    """The most recently used transfers, by id and by the request that each answers."""
 
     def __init__(self) -> None:
-        self._by_id: OrderedDict[bytes, tuple[Parcel, float]] = OrderedDict()  # and when last used
+        self._by_id: OrderedDict[bytes, tuple[Encoded, float]] = OrderedDict()  # and when last used
         self._ids: OrderedDict[Request, bytes] = OrderedDict()
         self._bytes = 0
 
     def __len__(self) -> int:
         return len(self._by_id)
 
-    def get(self, now: float, transfer_id: bytes) -> Parcel | None:
+    def get(self, now: float, transfer_id: bytes) -> Encoded | None:
         if transfer_id not in self._by_id:
             return None
-        parcel, _ = self._by_id.pop(transfer_id)
-        self._by_id[transfer_id] = parcel, now
-        return parcel
+        encoded, _ = self._by_id.pop(transfer_id)
+        self._by_id[transfer_id] = encoded, now
+        return encoded
 
-    def find(self, now: float, request: Request) -> Parcel | None:
+    def find(self, now: float, request: Request) -> Encoded | None:
         return self.get(now, self._ids.get(request, b""))
 
-    def put(self, now: float, request: Request, parcel: Parcel) -> None:
-        self._ids[request] = parcel.transfer.id
-        if len(self._ids) > MAX_PARCELS:
+    def put(self, now: float, request: Request, encoded: Encoded) -> None:
+        self._ids[request] = encoded.transfer.id
+        if len(self._ids) > MAX_TRANSFERS:
             self._ids.popitem(last=False)
-        if self.get(now, parcel.transfer.id) is None:
-            self._by_id[parcel.transfer.id] = parcel, now
-            self._bytes += len(parcel.data)
-        while len(self) > MAX_PARCELS or self._bytes > MAX_PARCEL_BYTES:
+        if self.get(now, encoded.transfer.id) is None:
+            self._by_id[encoded.transfer.id] = encoded, now
+            self._bytes += len(encoded.data)
+        while len(self) > MAX_TRANSFERS or self._bytes > MAX_TRANSFER_BYTES:
             oldest, used_at = next(iter(self._by_id.values()))
-            if len(self) <= _PARCELS_IN_USE and now - used_at < _IN_USE_S:
+            if len(self) <= _TRANSFERS_IN_USE and now - used_at < _IN_USE_S:
                 break
             del self._by_id[oldest.transfer.id]
             self._bytes -= len(oldest.data)

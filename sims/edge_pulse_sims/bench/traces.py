@@ -58,7 +58,7 @@ class Budgeted:
 
 
 class Trace:
-    """Release `i` is made from `policies[i]` and the rollout before it, and judged on the next."""
+    """Release `i` is made from `policies[i]` and the batch before it, and judged on the next."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -105,7 +105,7 @@ class Trace:
         return result
 
     def action_error(self, index: int, held: Weights) -> float:
-        """The RMS difference from `policies[index]`, on the rollout that this policy made."""
+        """The RMS difference from `policies[index]`, on the batch that this policy made."""
         observations = self._observations[index + 1]
         wanted = self._actions(self.policies[index], observations)
         return float((self._actions(held, observations) - wanted).square().mean().sqrt())

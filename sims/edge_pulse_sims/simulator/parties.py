@@ -12,7 +12,7 @@ from edge_pulse.catalogue.assignments import Change, Steering
 from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.releases import Catalogue, History
-from edge_pulse.catalogue.reports import LEDGER, Ledger
+from edge_pulse.catalogue.reports import REPORTS, ReportWriter
 from edge_pulse.codec import DEFAULT_MAX_BYTES, TensorSet
 from edge_pulse.errors import StoreError
 from edge_pulse.mqtt.connection import Machine
@@ -142,7 +142,7 @@ class SimulatedPublisher(_Party):
         self._sqlite = sqlite3.connect(":memory:")
         self._sqlite.execute("PRAGMA page_size = 512")  # so that even a tiny release needs room
         self._database = Database(self._sqlite, "the simulated catalogue")
-        self.reports = Database(sqlite3.connect(":memory:"), "the simulated reports", LEDGER)
+        self.reports = Database(sqlite3.connect(":memory:"), "the simulated reports", REPORTS)
         self.newest: Entry | None = None
         self.plan = Plan(None, {}, 0)
 
@@ -199,7 +199,7 @@ class SimulatedPublisher(_Party):
         )
         self.newest = self._catalogue.newest()
         self.steering = Steering(self._catalogue)
-        self._ledger = Ledger(self.reports, DEFAULT_CHANNEL, lambda: self._clock.now)
+        self._ledger = ReportWriter(self.reports, DEFAULT_CHANNEL, lambda: self._clock.now)
         self._machine = self._sender = Sender(
             self._identity,
             DEFAULT_CHANNEL,

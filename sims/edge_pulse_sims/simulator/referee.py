@@ -12,7 +12,7 @@ from edge_pulse.protocol.device.receiver import MAX_DOWNLOADS
 from edge_pulse.protocol.messages import MAX_FETCH_CHUNKS, MAX_STREAMED_BYTES, Grant
 from edge_pulse.protocol.publisher.dispatch import MAX_REPLIES
 from edge_pulse.protocol.publisher.plan import Entry, Plan
-from edge_pulse.protocol.publisher.transfers import MAX_PARCELS, MAX_QUEUED_CHUNKS
+from edge_pulse.protocol.publisher.transfers import MAX_QUEUED_CHUNKS, MAX_TRANSFERS
 from edge_pulse.protocol.wire import kind_of
 from edge_pulse_sims.simulator.clock import Clock
 
@@ -44,7 +44,7 @@ class Referee:
             "pushed chunks": MAX_STREAMED_BYTES // chunk_bytes,
             "requested chunks": MAX_QUEUED_CHUNKS,
             "replies": MAX_REPLIES,
-            "parcels": MAX_PARCELS,
+            "transfers": MAX_TRANSFERS,
         }
 
     @property

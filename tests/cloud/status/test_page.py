@@ -95,7 +95,7 @@ def test_a_thousand_robots_can_be_searched_sorted_and_paged(
     [release] = publish(1)
     with ledger_of(fleet) as ledger:
         for number, name in enumerate(names, start=1):
-            report(ledger, name, release, tallies=(tally(release, [-number]),))
+            report(ledger, name, release, episode_totals=(tally(release, [-number]),))
         ledger.record_loss("robot-777")
     page.goto(dashboard.url)
     listed = page.locator("#robots .name")

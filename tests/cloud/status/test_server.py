@@ -46,7 +46,9 @@ def test_metrics_parse_and_their_series_are_bounded(fleet, enroll, publish, dash
     releases = publish(1, 2, 3)
     with ledger_of(fleet) as ledger:
         for name, release in zip(names, releases, strict=True):
-            report(ledger, name, release, tallies=(tally(release, [10, 20]),), bytes_received=4)
+            report(
+                ledger, name, release, episode_totals=(tally(release, [10, 20]),), bytes_received=4
+            )
 
     samples = {
         (sample.name.removeprefix("edge_pulse_"), *sample.labels.values()): sample.value

@@ -19,7 +19,7 @@ GOLDEN = GOLDEN_FILES / "status-v1.json"
 
 
 def devices_of(fleet):
-    return {device.name: device for device in FleetView(fleet).snapshot().devices}
+    return {device.name: device for device in FleetView(fleet).status().devices}
 
 
 def test_a_new_fleet_lists_its_devices_and_is_left_untouched(fleet, enroll, command):
@@ -86,26 +86,30 @@ def test_returns_are_pooled_without_mixed_episodes_or_revoked_devices(fleet, enr
         enroll(name)
     first, second = publish(1, 2)
     with ledger_of(fleet) as ledger:
-        report(ledger, "a", first, tallies=(tally(first, [1, 2, 6], falls=1),), bytes_received=5)
+        report(
+            ledger, "a", first, episode_totals=(tally(first, [1, 2, 6], falls=1),), bytes_received=5
+        )
         mixed = tally(first, [500], 1, is_mixed=True), tally(second, [7], 2, is_mixed=True)
-        report(ledger, "a", first, run=1, tallies=(tally(first, [9]), *mixed), bytes_received=7)
-        report(ledger, "b", second, tallies=(tally(first, [20, 30], falls=2),))
-        report(ledger, "stolen", first, tallies=(tally(first, [1e9]),), bytes_received=1000)
+        report(
+            ledger, "a", first, run=1, episode_totals=(tally(first, [9]), *mixed), bytes_received=7
+        )
+        report(ledger, "b", second, episode_totals=(tally(first, [20, 30], falls=2),))
+        report(ledger, "stolen", first, episode_totals=(tally(first, [1e9]),), bytes_received=1000)
     revoke_device(fleet, "stolen")
 
-    snapshot = FleetView(fleet).snapshot()
-    newer, older = (release.returns for release in snapshot.releases)
+    status = FleetView(fleet).status()
+    newer, older = (release.returns for release in status.releases)
     pooled = [1, 2, 6, 9, 20, 30]
     assert (older.episodes, older.falls, older.is_mixed) == (6, 3, False)
     assert older.mean == pytest.approx(statistics.mean(pooled))
     assert older.deviation == pytest.approx(statistics.stdev(pooled))
     assert (newer.mean, newer.deviation, newer.is_mixed) == (7, None, True)
-    assert [(d.name, d.returns.origin, d.returns.mean, d.problems) for d in snapshot.devices] == [
+    assert [(d.name, d.returns.origin, d.returns.mean, d.problems) for d in status.devices] == [
         ("a", 1, 4.5, ["old_keys"]),
         ("b", 1, 25, ["old_keys"]),
     ]
-    assert snapshot.totals.bytes_received == 12
-    assert {event.device for event in snapshot.events} == {"a", "b"}
+    assert status.totals.bytes_received == 12
+    assert {event.device for event in status.events} == {"a", "b"}
 
 
 def test_a_reason_cannot_drive_the_terminal(fleet, enroll, publish, command):
@@ -181,7 +185,7 @@ def test_the_json_keeps_every_field_of_format_1(fleet, enroll, publish, command)
     first, second = publish(1, 2)
     rejection, tallies = Rejection(2, tag(second), "why"), (tally(first, [1, 2]),)
     with ledger_of(fleet) as ledger:
-        report(ledger, "a", first, rejection=rejection, tallies=tallies)
+        report(ledger, "a", first, rejection=rejection, episode_totals=tallies)
     found = {name: json.loads(command(name, "--json")) for name in ("status", "history")}
     assert found["status"]["format"] == found["history"]["format"] == 1
     assert has_fields(found, json.loads(GOLDEN.read_text()))

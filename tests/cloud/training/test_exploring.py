@@ -106,7 +106,7 @@ def test_it_samples_around_the_unclipped_mean_and_clips_for_the_robot():
     assert robot.actions == actions.clip(-1, 1).tolist()
     density = np.exp(-(((actions - MEAN) / STD) ** 2) / 2) / (STD * math.sqrt(2 * math.pi))
     np.testing.assert_allclose(segment.log_probs, np.log(density), atol=1e-4)
-    assert [score.is_mixed for score in scores] == [True] * 40  # so no rollout counts them
+    assert [score.is_mixed for score in scores] == [True] * 40  # so no batch counts them
 
 
 def test_segments_are_cut_when_full_and_at_a_swap():

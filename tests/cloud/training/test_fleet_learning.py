@@ -45,12 +45,12 @@ def test_segments_are_laid_end_to_end():
         episode_returns=[9],
     )
     second = segment(steps=2, observations=[[5], [6]], rewards=[2, 2], final_observations=[[60]])
-    rollout = joined(first, second)
-    assert rollout.next_observations.flatten().tolist() == [2, 20, 30, 6, 60]
-    assert rollout.terminated.flatten().tolist() == [0, 1, 0, 0, 0]
-    assert rollout.truncated.flatten().tolist() == [0, 0, 1, 0, 1]
-    assert rollout.discounted_returns.flatten().tolist() == [4, 6, 4, 2, 3]
-    assert rollout.episode_returns == (9,)
+    batch = joined(first, second)
+    assert batch.next_observations.flatten().tolist() == [2, 20, 30, 6, 60]
+    assert batch.terminated.flatten().tolist() == [0, 1, 0, 0, 0]
+    assert batch.truncated.flatten().tolist() == [0, 0, 1, 0, 1]
+    assert batch.discounted_returns.flatten().tolist() == [4, 6, 4, 2, 3]
+    assert batch.episode_returns == (9,)
 
 
 def test_importance_is_the_truncated_ratio_of_the_model_to_the_robot():

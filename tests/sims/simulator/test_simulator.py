@@ -11,7 +11,7 @@ import pytest
 from edge_pulse import Publisher
 from edge_pulse.cli.main import main
 from edge_pulse.protocol import download
-from edge_pulse.protocol.device import heads as standing
+from edge_pulse.protocol.device import heads as heads
 from edge_pulse.protocol.device import receiver
 from edge_pulse.subscribing import release_store as device
 from edge_pulse.subscribing import sync as follower
@@ -68,7 +68,7 @@ def no_result_check(patch):
 
 
 def no_order_check(patch):
-    patch.setattr(standing.Standing, "is_new", lambda self, head: head != self.accepted)
+    patch.setattr(heads.Heads, "is_new", lambda self, head: head != self.accepted)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from edge_pulse.budget import ActionBudget
 from edge_pulse.bundle.experience import Segment, encode_segment
 from edge_pulse.bundle.precision import Precision
 from edge_pulse_cloud.estimate.baselines import Weights
-from edge_pulse_cloud.learner.batch import Rollout
+from edge_pulse_cloud.learner.batch import Batch
 from edge_pulse_cloud.learner.learner import Learner
 from edge_pulse_sims.bench import results, timing
 from edge_pulse_sims.bench.paper.plan import FORMATS, ROBOT_RATE, PaperPlan
@@ -35,10 +35,10 @@ def record(start: Path, plan: PaperPlan, path: Path) -> None:
             return Precision(copy).prepare(learner.actor.state_dict())
 
         for _ in range(plan.settling_rounds + plan.replayed_rounds):
-            rollout = learner.collect()
-            up_bytes.append(fmean(map(len, _uploads(rollout, plan.robots))))
+            batch = learner.collect()
+            up_bytes.append(fmean(map(len, _uploads(batch, plan.robots))))
             started_s = time.process_time()
-            learner.learn(rollout)
+            learner.learn(batch)
             learn_s.append(time.process_time() - started_s)
             for copy in releases:
                 started_s = time.process_time()
@@ -63,18 +63,18 @@ def record(start: Path, plan: PaperPlan, path: Path) -> None:
     results.save(path, scripts)
 
 
-def _uploads(rollout: Rollout, robots: int) -> list[bytes]:
-    """The rollout as that many robots would upload it, in equal shares."""
-    cut_off = rollout.truncated.clone()
+def _uploads(batch: Batch, robots: int) -> list[bytes]:
+    """The batch as that many robots would upload it, in equal shares."""
+    cut_off = batch.truncated.clone()
     cut_off[-1] = True
     columns = (
-        rollout.observations,
-        rollout.actions,
-        rollout.log_probs,
-        rollout.rewards,
-        rollout.terminated,
+        batch.observations,
+        batch.actions,
+        batch.log_probs,
+        batch.rewards,
+        batch.terminated,
         cut_off,
-        rollout.next_observations,
+        batch.next_observations,
     )
     shares = (np.array_split(c.transpose(0, 1).flatten(0, 1).numpy(), robots) for c in columns)
     uploads = []

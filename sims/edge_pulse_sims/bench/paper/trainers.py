@@ -79,10 +79,10 @@ class _Ours:
         return tensors
 
     def collect(self) -> None:
-        self._rollout = self._learner.collect()
+        self._batch = self._learner.collect()
 
     def learn(self, is_stale: bool = False) -> None:
-        self._learner.learn(replace(self._rollout, is_off_policy=is_stale))
+        self._learner.learn(replace(self._batch, is_off_policy=is_stale))
 
     def state(self) -> dict[str, Any]:
         return self._learner.state()
