@@ -23,7 +23,7 @@ from edge_pulse.mqtt.session import Session
 from edge_pulse.protocol.actions import Notice, Reconnect, Subscribe
 from edge_pulse.protocol.messages import Head
 from edge_pulse.protocol.reports import ReportBody, tag_of
-from edge_pulse.subscribing.sync import Follower
+from edge_pulse.subscribing.core import Follower
 
 BARE_TOPIC = "bare"
 _KEEPALIVE_CHECK_S = 5.0

@@ -13,9 +13,9 @@ from rollout_odds import measured_episodes, play
 
 from edge_pulse import Publisher
 from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.rollouts import RolloutProgress, recent_rollouts
 from edge_pulse.cli.main import main as edge_pulse
 from edge_pulse.keys.folders import enroll_device, init_fleet
-from edge_pulse.rollouts.progress import RolloutProgress, recent_rollouts
 from edge_pulse_sims.brokers import LocalBroker
 
 ROBOTS = 10

@@ -16,7 +16,7 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from edge_pulse import codec
-from edge_pulse.catalogue.assignments import Steering
+from edge_pulse.catalogue.channel import Steering
 from edge_pulse.catalogue.database import Database
 from edge_pulse.codec import EMPTY
 from edge_pulse.protocol.device.uploader import Gatherer

@@ -11,15 +11,15 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from edge_pulse.bundle.release import pack
-from edge_pulse.catalogue.assignments import Steering
 from edge_pulse.catalogue.cache import ContentCache
+from edge_pulse.catalogue.channel import Steering
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.releases import Catalogue, History
 from edge_pulse.catalogue.reports import REPORTS, ReportWriter
 from edge_pulse.codec import TensorSet
 from edge_pulse.disk import Disk
 from edge_pulse.protocol.wire import Wire
-from edge_pulse.subscribing.sync import Follower
+from edge_pulse.subscribing.core import Follower
 from edge_pulse.trust import credentials
 from edge_pulse.trust.credentials import Certificate, Fleet, public_half
 

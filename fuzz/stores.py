@@ -11,7 +11,7 @@ import numpy as np
 from edge_pulse import codec
 from edge_pulse.bundle import policy as described
 from edge_pulse.bundle.release import unpack
-from edge_pulse.catalogue.assignments import Steering
+from edge_pulse.catalogue.channel import Steering
 from edge_pulse.catalogue.database import CATALOGUE, Database
 from edge_pulse.codec import EMPTY, TensorSet
 from edge_pulse.keys.folders import enroll_device, load_device, load_publisher

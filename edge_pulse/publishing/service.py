@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from random import SystemRandom
 
-from edge_pulse.catalogue.assignments import Steering
+from edge_pulse.catalogue.channel import Steering
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.releases import Catalogue
 from edge_pulse.catalogue.reports import REPORTS, ReportWriter

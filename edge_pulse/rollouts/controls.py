@@ -2,10 +2,10 @@
 
 import msgspec
 
-from edge_pulse.catalogue.assignments import Change, Steering, group_members
+from edge_pulse.catalogue.channel import Change, Steering, group_members
+from edge_pulse.catalogue.rollouts import RolloutProgress, recent_rollouts
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.rollouts.eligibility import Mark, bar, enact, make_stable, mark_of, set_mark
-from edge_pulse.rollouts.progress import RolloutProgress, recent_rollouts
 from edge_pulse.rollouts.settings import Settings
 from edge_pulse.rollouts.stages import ended
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from edge_pulse.catalogue.assignments import Change
+from edge_pulse.catalogue.channel import Change
+from edge_pulse.catalogue.rollouts import RolloutProgress, save_rollout
 from edge_pulse.catalogue.versions import Content
 from edge_pulse.protocol.publisher.plan import Entry
-from edge_pulse.rollouts.progress import RolloutProgress, save_rollout
 
 MAX_BARS = 10_000  # per channel
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from edge_pulse.catalogue.assignments import Change, Rule, Steering, group_members
+from edge_pulse.catalogue.channel import Change, Rule, Steering, group_members
 from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.rollouts import RolloutProgress, recent_rollouts, save_rollout
 from edge_pulse.catalogue.versions import Content
 from edge_pulse.events import emit
 from edge_pulse.rollouts.eligibility import Mark, bar, enact, is_due, make_stable, mark_of, set_mark
 from edge_pulse.rollouts.evidence import SILENT_AFTER_S, read_evidence
-from edge_pulse.rollouts.progress import RolloutProgress, recent_rollouts, save_rollout
 from edge_pulse.rollouts.settings import Settings, settings_of
 from edge_pulse.rollouts.stages import Step, ended
 

@@ -6,9 +6,9 @@ from sqlite3 import Connection
 
 import msgspec
 
+from edge_pulse.catalogue.rollouts import RolloutProgress
 from edge_pulse.protocol.reports import tag_of
 from edge_pulse.rollouts.comparison import Sample
-from edge_pulse.rollouts.progress import RolloutProgress
 
 SILENT_AFTER_S = 180.0  # an idle device reports every minute
 

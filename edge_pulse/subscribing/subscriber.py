@@ -23,8 +23,8 @@ from edge_pulse.protocol.device.uploader import Package
 from edge_pulse.protocol.messages import MAX_UPLOAD_BYTES
 from edge_pulse.protocol.reports import tag_of
 from edge_pulse.subscribing.chooser import Prepare
+from edge_pulse.subscribing.core import Follower
 from edge_pulse.subscribing.outbox import MAX_OUTBOX_BYTES
-from edge_pulse.subscribing.sync import Follower
 from edge_pulse.worker import Worker
 
 _LONGEST_WAIT_S = 1.0  # `take` and `report_episode` wake nobody, to cost the control loop nothing

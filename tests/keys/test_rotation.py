@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from edge_pulse import Subscriber
-from edge_pulse.catalogue.assignments import Steering
 from edge_pulse.catalogue.cache import ContentCache
+from edge_pulse.catalogue.channel import Steering
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.releases import Catalogue, History
 from edge_pulse.errors import MessageError

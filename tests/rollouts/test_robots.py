@@ -9,8 +9,8 @@ import pytest
 
 from edge_pulse import Publisher, Subscriber
 from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.rollouts import recent_rollouts
 from edge_pulse.cli.main import main
-from edge_pulse.rollouts.progress import recent_rollouts
 from support.waiting import wait_until
 
 gymnasium = pytest.importorskip("gymnasium")

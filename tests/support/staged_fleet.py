@@ -5,16 +5,16 @@ from collections import defaultdict
 
 import numpy as np
 
-from edge_pulse.catalogue.assignments import Steering
 from edge_pulse.catalogue.cache import ContentCache
+from edge_pulse.catalogue.channel import Steering
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.releases import Catalogue, History
 from edge_pulse.catalogue.reports import REPORTS, ReportWriter
+from edge_pulse.catalogue.rollouts import recent_rollouts
 from edge_pulse.codec import TensorSet
 from edge_pulse.protocol.reports import Rejection, Report, ReportBody, tag_of
 from edge_pulse.rollouts.controls import Controls
 from edge_pulse.rollouts.engine import Engine
-from edge_pulse.rollouts.progress import recent_rollouts
 from edge_pulse.rollouts.settings import Settings
 from edge_pulse.subscribing.telemetry import Telemetry
 

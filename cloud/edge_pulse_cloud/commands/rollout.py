@@ -12,9 +12,10 @@ from pathlib import Path
 
 import msgspec
 
-from edge_pulse.catalogue.assignments import Steering
 from edge_pulse.catalogue.audit import operator
+from edge_pulse.catalogue.channel import Steering
 from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.rollouts import RolloutProgress, recent_rollouts
 from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.cli.options import number, whole_number
 from edge_pulse.errors import EdgePulseError
@@ -22,7 +23,6 @@ from edge_pulse.events import printable
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name
 from edge_pulse.rollouts.controls import Controls
 from edge_pulse.rollouts.engine import some_names
-from edge_pulse.rollouts.progress import RolloutProgress, recent_rollouts
 from edge_pulse.rollouts.settings import MAX_LATER_STAGES, Settings, settings_of
 from edge_pulse_cloud.operations.arguments import add_fleet_argument
 from edge_pulse_cloud.operations.folder import fleet_folder, is_served, steering_of

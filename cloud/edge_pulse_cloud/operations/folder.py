@@ -9,8 +9,8 @@ from sqlite3 import Connection
 
 import msgspec
 
-from edge_pulse.catalogue.assignments import Steering, group_members
 from edge_pulse.catalogue.cache import ContentCache
+from edge_pulse.catalogue.channel import Steering, group_members
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.releases import Catalogue, History
 from edge_pulse.catalogue.reports import REPORTS

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from edge_pulse.catalogue.assignments import Change
 from edge_pulse.catalogue.audit import append_audit, operator
+from edge_pulse.catalogue.channel import Change
 from edge_pulse.catalogue.database import Database
 from edge_pulse.names import checked_name
 from edge_pulse_cloud.operations.folder import (

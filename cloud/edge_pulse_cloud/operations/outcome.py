@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from edge_pulse.catalogue.assignments import Change, Kind, Rule, group_members, strongest_rules
+from edge_pulse.catalogue.channel import Change, Kind, Rule, group_members, strongest_rules
 from edge_pulse.keys.folders import enrolled_names
 from edge_pulse.protocol.reports import tag_of
 from edge_pulse_cloud.operations.folder import is_served, last_rejections

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from edge_pulse.catalogue.assignments import Change, Kind, Rule, Steering, strongest_rules
 from edge_pulse.catalogue.audit import operator
+from edge_pulse.catalogue.channel import Change, Kind, Rule, Steering, strongest_rules
+from edge_pulse.catalogue.rollouts import recent_rollouts
 from edge_pulse.catalogue.versions import Content
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.rollouts.eligibility import enact
-from edge_pulse.rollouts.progress import recent_rollouts
 from edge_pulse.rollouts.stages import ended
 from edge_pulse_cloud.operations.folder import (
     fleet_folder,

@@ -7,7 +7,7 @@ from sqlite3 import Connection
 import msgspec
 from msgspec.structs import replace
 
-from edge_pulse.catalogue.assignments import Kind, Rule, Steering, group_members, strongest_rules
+from edge_pulse.catalogue.channel import Kind, Rule, Steering, group_members, strongest_rules
 from edge_pulse.protocol.publisher.plan import Entry
 from edge_pulse.protocol.reports import tag_of
 from edge_pulse_cloud.status.model import Published, Returns, Target, Version, Why

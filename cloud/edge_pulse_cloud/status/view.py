@@ -10,14 +10,14 @@ from typing import NamedTuple
 from msgspec import convert
 from msgspec.structs import asdict, astuple
 
-from edge_pulse.catalogue.assignments import Steering
 from edge_pulse.catalogue.cache import ContentCache
+from edge_pulse.catalogue.channel import Steering
 from edge_pulse.catalogue.releases import Catalogue, History
 from edge_pulse.catalogue.reports import MAX_EVENTS_PER_DEVICE, REPORTS
+from edge_pulse.catalogue.rollouts import RolloutProgress, recent_rollouts
 from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.keys.folders import Folder, enrolled_names, load_fleet, path_of
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name
-from edge_pulse.rollouts.progress import RolloutProgress, recent_rollouts
 from edge_pulse_cloud.operations.folder import is_served
 from edge_pulse_cloud.status.files import read_only
 from edge_pulse_cloud.status.model import (

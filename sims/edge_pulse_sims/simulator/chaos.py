@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import inf
 
-from edge_pulse.catalogue.assignments import Change, Kind
+from edge_pulse.catalogue.channel import Change, Kind
 from edge_pulse_sims.link_profiles import PROFILES
 from edge_pulse_sims.simulator.network import Faults
 from edge_pulse_sims.simulator.parties import SimulatedDevice

@@ -8,8 +8,8 @@ from math import inf
 from random import Random
 
 from edge_pulse.bundle.release import Release, pack
-from edge_pulse.catalogue.assignments import Change, Steering
 from edge_pulse.catalogue.cache import ContentCache
+from edge_pulse.catalogue.channel import Change, Steering
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.releases import Catalogue, History
 from edge_pulse.catalogue.reports import REPORTS, ReportWriter
@@ -20,7 +20,7 @@ from edge_pulse.names import DEFAULT_CHANNEL
 from edge_pulse.protocol.actions import Action, Notice, Publish, Reconnect
 from edge_pulse.protocol.publisher.plan import Entry, Plan
 from edge_pulse.protocol.publisher.sender import Sender
-from edge_pulse.subscribing.sync import Follower
+from edge_pulse.subscribing.core import Follower
 from edge_pulse.trust.credentials import DeviceIdentity, PublisherIdentity
 from edge_pulse_sims.simulator.clock import Clock
 from edge_pulse_sims.simulator.disk import PowerCut, SimulatedDisk

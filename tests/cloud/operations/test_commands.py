@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from edge_pulse.catalogue.assignments import Change
+from edge_pulse.catalogue.channel import Change
 from edge_pulse.catalogue.database import Database
 from edge_pulse.errors import StoreError
 from edge_pulse.keys.rotation import revoke_device

@@ -13,8 +13,8 @@ from edge_pulse.cli.main import main
 from edge_pulse.protocol import download
 from edge_pulse.protocol.device import heads as heads
 from edge_pulse.protocol.device import receiver
+from edge_pulse.subscribing import core as follower
 from edge_pulse.subscribing import release_store as device
-from edge_pulse.subscribing import sync as follower
 from edge_pulse_sims.simulator.chaos import run_seed
 from edge_pulse_sims.simulator.disk import SimulatedDisk
 from support.models import model, trained
