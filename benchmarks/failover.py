@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from edge_pulse import Publisher, Subscriber
-from edge_pulse.keys.folders import enroll_device, init_fleet
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_sims.cluster import LocalCluster
 
 DEVICES = 6

@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 
 from rig import require, run
 
-from edge_pulse.keys.folders import enroll_device, init_fleet
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_sims.brokers import LocalBroker
 from edge_pulse_sims.link_profiles import PROFILES
 from edge_pulse_sims.links import FaultyLink

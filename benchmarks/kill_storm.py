@@ -22,8 +22,10 @@ from rig import Process, Site, require
 from edge_pulse import Release
 from edge_pulse.bundle.release import unpack
 from edge_pulse.catalogue.cache import ContentCache
-from edge_pulse.catalogue.database import CATALOGUE, Database
-from edge_pulse.catalogue.releases import Catalogue, History
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.releases import History
+from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.codec import DEFAULT_MAX_BYTES
 from edge_pulse.disk import FolderDisk
 from edge_pulse.keys.folders import load_device

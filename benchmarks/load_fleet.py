@@ -14,8 +14,8 @@ from load_processes import Remote, cpu_s
 from load_publisher import MeteredPublisher, Meters
 from rig import require
 
-from edge_pulse.catalogue.reports import REPORTS
-from edge_pulse.keys.folders import enroll_device, init_fleet
+from edge_pulse.catalogue.schema import REPORTS
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse.keys.rotation import rotate_keys
 from edge_pulse_sims.brokers import LocalBroker
 

@@ -21,7 +21,8 @@ import numpy as np
 
 from edge_pulse import Publisher, Release, encode_patch
 from edge_pulse.cli.signals import stop_signals
-from edge_pulse.keys.folders import enroll_device, init_fleet, load_fleet
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
+from edge_pulse.keys.folders import load_fleet
 from edge_pulse_sims.processes import Child
 
 Weights = Mapping[str, np.ndarray]

@@ -15,7 +15,7 @@ from edge_pulse import Publisher
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.rollouts import RolloutProgress, recent_rollouts
 from edge_pulse.cli.main import main as edge_pulse
-from edge_pulse.keys.folders import enroll_device, init_fleet
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_sims.brokers import LocalBroker
 
 ROBOTS = 10

@@ -6,10 +6,9 @@ from pathlib import Path
 from random import Random
 from statistics import fmean
 
-from edge_pulse.catalogue.rollouts import RolloutProgress
+from edge_pulse.catalogue.rollouts import RolloutProgress, Settings
 from edge_pulse.rollouts.comparison import Sample
 from edge_pulse.rollouts.evidence import Evidence
-from edge_pulse.rollouts.settings import Settings
 from edge_pulse.rollouts.stages import Step
 
 EPISODES_FILE = Path(__file__).parents[1] / "tests" / "rollouts" / "episodes.json"

@@ -17,7 +17,7 @@ import numpy as np
 
 from edge_pulse import Publisher, Release
 from edge_pulse.bundle.policy import POLICY_FILE, Linear, PolicyDescription, parse_policy
-from edge_pulse.keys.folders import init_fleet
+from edge_pulse.keys.enrolment import init_fleet
 from edge_pulse_device.policies import load_policy
 from edge_pulse_sims.brokers import LocalBroker
 

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from edge_pulse import Publisher, encode_patch
 from edge_pulse.bundle.release import pack
-from edge_pulse.keys.folders import init_fleet
+from edge_pulse.keys.enrolment import init_fleet
 from edge_pulse_cloud.sb3 import PublishCallback
 from edge_pulse_sims.brokers import LocalBroker
 

@@ -18,13 +18,8 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import printable
-from edge_pulse.keys.folders import (
-    DEVICE_KEY_FILE,
-    FLEET_FILE,
-    enroll_device,
-    init_fleet,
-    load_fleet,
-)
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
+from edge_pulse.keys.folders import DEVICE_KEY_FILE, FLEET_FILE, load_fleet
 from edge_pulse.names import checked_name, escaped
 from edge_pulse_cloud.broker_access import CLOUD_USER, write_access
 

@@ -3,15 +3,38 @@
 These names are the library's public interface; its modules are private.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from edge_pulse.bundle.gates import Gates, check_release
 from edge_pulse.bundle.release import Release
 from edge_pulse.bundle.torch_modules import load_into
 from edge_pulse.codec import apply_patch, encode_patch
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.mqtt.broker import Broker
-from edge_pulse.publishing.publisher import Publisher, Receipt
-from edge_pulse.publishing.uploads import Upload, Uploads
 from edge_pulse.subscribing.subscriber import Subscriber
+
+# Loaded on first use, so that a device loads neither publishing code nor SQLite.
+_PUBLISHING = {
+    "Publisher": "publisher",
+    "Receipt": "publisher",
+    "Upload": "uploads",
+    "Uploads": "uploads",
+}
+
+if TYPE_CHECKING:
+    from edge_pulse.publishing.publisher import Publisher, Receipt
+    from edge_pulse.publishing.uploads import Upload, Uploads
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _PUBLISHING:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"edge_pulse.publishing.{_PUBLISHING[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_PUBLISHING})
+
 
 __all__ = [
     "Broker",

@@ -1,5 +1,6 @@
-"""The few file operations under a device's store, kept apart so that a simulator can fail them."""
+"""Durable folders, locks between processes, and a device's disk, which a simulator can replace."""
 
+import errno
 import fcntl
 import os
 from contextlib import suppress
@@ -85,6 +86,9 @@ class FileLock:
             os.pwrite(self._file.fileno(), holder.encode(), 0)
         return True
 
+    def release(self) -> None:
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+
     @property
     def holder(self) -> str:
         return os.pread(self._file.fileno(), 1024, 0).decode(errors="replace")
@@ -100,6 +104,10 @@ class FileLock:
 
 # A forked worker would otherwise keep its parent's locks after the parent has died.
 os.register_at_fork(after_in_child=FileLock.close_all)
+
+
+def is_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def sync_path(path: Path) -> None:

@@ -27,3 +27,7 @@ class OtherKeysError(MessageError):
 
 class StoreError(EdgePulseError):
     """A fleet or device folder cannot be read or written."""
+
+
+class DamageError(StoreError):
+    """A stored file can be read, but does not hold what was written to it."""

@@ -2,10 +2,11 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.events import emit, logger
+from edge_pulse.events import Repeats, emit, logger
 
 _RETRY_S = 2.0
 
@@ -29,15 +30,16 @@ class Worker:
             self._thread.join()
 
     def _run(self) -> None:
-        reported = ""
+        repeats = Repeats()
         while not self.stopping.is_set():
             try:
                 self._turn()
+            except (EdgePulseError, OSError) as error:
+                if message := repeats.wording(time.monotonic(), str(error)):
+                    emit("store_error", message, logging.ERROR)
+                self.stopping.wait(_RETRY_S)
             except Exception as error:
-                if repr(error) != reported:
-                    reported = repr(error)
-                    if isinstance(error, EdgePulseError | OSError):
-                        emit("store_error", str(error), logging.ERROR)
-                    else:
-                        logger.exception("unexpected error in %s", self._thread.name)
+                problem = f"unexpected error in {self._thread.name}: {error!r}"
+                if message := repeats.wording(time.monotonic(), problem):
+                    logger.exception("%s", message)
                 self.stopping.wait(_RETRY_S)

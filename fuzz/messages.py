@@ -16,10 +16,8 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from edge_pulse import codec
-from edge_pulse.catalogue.channel import Steering
 from edge_pulse.catalogue.database import Database
 from edge_pulse.codec import EMPTY
-from edge_pulse.protocol.device.uploader import Gatherer
 from edge_pulse.protocol.messages import (
     NO_BASE,
     Chunk,
@@ -32,6 +30,7 @@ from edge_pulse.protocol.messages import (
     Transfer,
     join_patches,
 )
+from edge_pulse.protocol.publisher.gatherer import Gatherer
 from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.protocol.reports import (
     Answer,
@@ -99,18 +98,18 @@ def receiver(_: Path) -> Target:
 
     def run(data: bytes) -> list[int]:
         disk, fleet = SimulatedDisk(Random(0)), _ENCRYPTED if data[:1] == b"\x06" else FLEET
-        follower = samples.follower(disk, fleet)
-        follower.connected(0.0)
+        device_core = samples.device_core(disk, fleet)
+        device_core.connected(0.0)
         for now, topic, payload in _conversation(data, PUBLISHER.signing_key):
-            follower.receive(now, topic, payload)
-            for at in (now, min(max(follower.deadline, now), now + 1)):
-                follower.install(at)
-                follower.poll(at)
-        rebooted = samples.follower(disk, fleet)  # reads back whatever was stored and spooled
-        return [each.current.version for each in (follower, rebooted) if each.current]
+            device_core.receive(now, topic, payload)
+            for at in (now, min(max(device_core.deadline, now), now + 1)):
+                device_core.install(at)
+                device_core.poll(at)
+        rebooted = samples.device_core(disk, fleet)  # reads back whatever was stored and spooled
+        return [each.current.version for each in (device_core, rebooted) if each.current]
 
     first, second, same = _transfer(0, 1), _transfer(1, 2), Head(1, 3, content(2).digest)
-    report = samples.follower(SimulatedDisk(Random(0))).reporter.last_report(0.0).payload
+    report = samples.device_core(SimulatedDisk(Random(0))).reporter.last_report(0.0).payload
     answer = Answer(DEVICE.name, unpack(Report, report[2:-64]).instance, 1, 1, 1)
     grant = Grant(DEVICE.name, 1, cipher.wrap(_ENCRYPTED, public_half(DEVICE.wrapping_key)))
     return Target(
@@ -132,12 +131,12 @@ def sender(_: Path) -> Target:
     def run(data: bytes) -> list[object]:
         with closing(sqlite3.connect(":memory:")) as connection:
             connection.deserialize(stored)
-            catalogue = Steering(samples.catalogue_in(Database(connection, "the sample")))
+            catalogue = samples.channel_in(Database(connection, "the sample"))
             machine = Sender(
                 PUBLISHER,
                 CHANNEL,
                 catalogue,
-                samples.ledger(),
+                samples.report_writer(),
                 Random(0),
                 pushed=None,
                 chunk_bytes=_CHUNK_BYTES,
@@ -200,9 +199,9 @@ def gatherer(_: Path) -> Target:
 
 def _report(certificate: bytes) -> Report:
     tag = content(3).digest[:8]
-    tally = EpisodeTotals(1, tag, False, 2, 10.0, 1.0, 1)
+    totals = EpisodeTotals(1, tag, False, 2, 10.0, 1.0, 1)
     body = ReportBody(
-        3, tag, 3, tag, rejection=Rejection(4, tag, "it fell"), episode_totals=(tally,)
+        3, tag, 3, tag, rejection=Rejection(4, tag, "it fell"), episode_totals=(totals,)
     )
     return Report(certificate, b"run", 0, 1, 1, 1, True, False, msgspec.msgpack.encode(body))
 

@@ -3,6 +3,7 @@
 import sqlite3
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
@@ -11,15 +12,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from edge_pulse.bundle.release import pack
-from edge_pulse.catalogue.cache import ContentCache
-from edge_pulse.catalogue.channel import Steering
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.channel import Channel
 from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.releases import Catalogue, History
-from edge_pulse.catalogue.reports import REPORTS, ReportWriter
+from edge_pulse.catalogue.report_writer import ReportWriter
 from edge_pulse.codec import TensorSet
 from edge_pulse.disk import Disk
 from edge_pulse.protocol.wire import Wire
-from edge_pulse.subscribing.core import Follower
+from edge_pulse.subscribing.core import SubscriberCore
 from edge_pulse.trust import credentials
 from edge_pulse.trust.credentials import Certificate, Fleet, public_half
 
@@ -60,31 +60,31 @@ def content(version: int) -> TensorSet:
     return TensorSet(pack({"weight": weights}, {"a/b.txt": b"text"}, {"step": version}))
 
 
-def follower(disk: Disk, fleet: Fleet = FLEET) -> Follower:
+def device_core(disk: Disk, fleet: Fleet = FLEET) -> SubscriberCore:
     device = replace(DEVICE, fleet=fleet)
-    return Follower(
+    return SubscriberCore(
         device, CHANNEL, disk, Random(0), prepare=None, max_bytes=MAX_BYTES, max_bytes_per_s=None
     )
 
 
-def catalogue_in(database: Database) -> Catalogue:
-    return Catalogue(database, CHANNEL, History(releases=3), ContentCache(), lambda: 0.0)
+def channel_in(database: Database) -> Channel:
+    return Channel(Catalogue(database, lambda: 0.0), CHANNEL)
 
 
-def ledger() -> ReportWriter:
-    return ReportWriter(
-        Database(sqlite3.connect(":memory:"), "reports", REPORTS), CHANNEL, lambda: 0.0
-    )
+def report_writer() -> ReportWriter:
+    """It is never saved, so it opens no file."""
+    return ReportWriter(Path(), CHANNEL, lambda: 0.0)
 
 
 def catalogue_file() -> bytes:
     """Versions 1 to 5, in pages so small that most of the file matters."""
     connection = sqlite3.connect(":memory:")
     connection.execute("PRAGMA page_size = 512")
-    catalogue = catalogue_in(Database(connection, "the sample"))
-    Steering(catalogue).continue_above(0)
+    channel = channel_in(Database(connection, "the sample"))
+    channel.releases.retain(3, None)
+    channel.continue_above(0)
     for version in range(1, 6):
-        catalogue.add(lambda _, version=version: content(version))
+        channel.releases.add(lambda _, version=version: content(version))
     data = connection.serialize()
     connection.close()
     return data

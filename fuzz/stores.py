@@ -11,10 +11,11 @@ import numpy as np
 from edge_pulse import codec
 from edge_pulse.bundle import policy as described
 from edge_pulse.bundle.release import unpack
-from edge_pulse.catalogue.channel import Steering
-from edge_pulse.catalogue.database import CATALOGUE, Database
+from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.codec import EMPTY, TensorSet
-from edge_pulse.keys.folders import enroll_device, load_device, load_publisher
+from edge_pulse.keys.enrolment import enroll_device
+from edge_pulse.keys.folders import load_device, load_publisher
 from edge_pulse.protocol.messages import NO_BASE, Chunk, Head, Status, Transfer
 from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.protocol.wire import Wire
@@ -46,12 +47,12 @@ def records(_: Path) -> Target:
             disk.append(
                 name.decode(errors="surrogateescape"), body[1:] if raw else b"".join(framed)
             )
-        follower = samples.follower(disk)
-        follower.connected(0.0)
-        follower.install(1.0)
-        follower.poll(1.0)
-        follower.store.save(newer, snapshot, from_held=False, keep=())
-        return follower.current.version if follower.current else None
+        device_core = samples.device_core(disk)
+        device_core.connected(0.0)
+        device_core.install(1.0)
+        device_core.poll(1.0)
+        device_core.store.save(newer, snapshot, from_held=False, keep=())
+        return device_core.current.version if device_core.current else None
 
     disk = SimulatedDisk(Random(0))
     store, old = ReleaseStore(disk, wire.open_head, MAX_BYTES), EMPTY
@@ -102,14 +103,14 @@ def catalogue(scratch: Path) -> Target:
         for base in (NO_BASE, content(2).digest, content(4).digest)
     ]
 
-    def serve(releases) -> None:
+    def serve(channel) -> None:
         sender = Sender(
             PUBLISHER,
             CHANNEL,
-            Steering(releases),
-            samples.ledger(),
+            channel,
+            samples.report_writer(),
             Random(0),
-            pushed=releases.newest(),
+            pushed=channel.releases.newest(),
         )
         sender.connected(0.0)
         for request in requests:
@@ -118,10 +119,10 @@ def catalogue(scratch: Path) -> Target:
 
     uses = (
         serve,
-        lambda releases: list(releases.contents()),
-        lambda releases: releases.newest_content(),
-        lambda releases: releases.add(lambda _: content(6)),
-        lambda releases: Steering(releases).continue_above(20),
+        lambda channel: list(channel.releases.contents()),
+        lambda channel: channel.releases.newest_content(),
+        lambda channel: channel.releases.add(lambda _: content(6)),
+        lambda channel: channel.continue_above(20),
     )
 
     def run(data: bytes) -> object:
@@ -133,9 +134,9 @@ def catalogue(scratch: Path) -> Target:
             stale.unlink()
         (scratch / CATALOGUE.file).write_bytes(damaged)
         with closing(Database.open(scratch)) as database:
-            releases = samples.catalogue_in(database)
-            use(releases)
-            return releases.newest()
+            channel = samples.channel_in(database)
+            use(channel)
+            return channel.releases.newest()
 
     # Edits that change nothing yet, aimed at the column types in front of each row.
     rows = [at for at in range(len(whole)) if whole.startswith(CHANNEL.encode(), at)]

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from edge_pulse.keys.folders import enroll_device, init_fleet
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_sims.brokers import LocalBroker, find_mosquitto
 
 

@@ -10,7 +10,8 @@ from urllib.parse import unquote
 
 from edge_pulse.cli.options import password_in
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.keys.folders import changing_trust, devices_in_good_standing
+from edge_pulse.keys.changes import changing_trust
+from edge_pulse.keys.folders import devices_in_good_standing
 from edge_pulse.keys.key_files import (
     KEY_FILE_FORMAT,
     KeyFile,

@@ -3,12 +3,14 @@
 import getpass
 import os
 import socket
-from sqlite3 import Connection
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
+from edge_pulse.catalogue.database import Database
 from edge_pulse.events import printable
 
+PUBLISH = "publish"
 MAX_AUDIT_ENTRIES = 100_000
-MAX_PUBLISHED_ENTRIES = 100_000  # per channel
 _MAX_WHO_CHARS = 200
 
 
@@ -22,20 +24,56 @@ def operator() -> str:
     return printable(who)[:_MAX_WHO_CHARS]
 
 
-def append_audit(
-    sql: Connection,
-    at: float,
-    who: str,
-    action: str,
-    channel: str | None,
-    target: str = "",
-    version: int | None = None,
-    detail: str = "",
-) -> None:
-    """`channel` is None for what concerns the whole fleet."""
-    added = sql.execute(
-        "INSERT INTO audit (at, who, action, channel, target, version, detail) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?)",
-        (at, who, action, channel, target, version, detail),
-    )
-    sql.execute("DELETE FROM audit WHERE id <= ?", ((added.lastrowid or 0) - MAX_AUDIT_ENTRIES,))
+class AuditEntry(NamedTuple):
+    at: float
+    who: str
+    action: str
+    channel: str | None  # None for what concerns the whole fleet
+    target: str
+    version: int | None
+    detail: str
+
+
+class Audit:
+    def __init__(self, database: Database, wall_clock: Callable[[], float]) -> None:
+        self._db, self._wall_clock = database, wall_clock
+
+    def append(
+        self,
+        who: str,
+        action: str,
+        channel: str | None,
+        target: str = "",
+        version: int | None = None,
+        detail: str = "",
+    ) -> int:
+        """Return the entry's id."""
+        entry = AuditEntry(self._wall_clock(), who, action, channel, target, version, detail)
+        with self._db.writing():
+            self._db.run("INSERT INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", *entry)
+            [added] = self._db.column(int, "SELECT last_insert_rowid()")
+            self._db.run("DELETE FROM audit WHERE id <= ?", added - MAX_AUDIT_ENTRIES)
+        return added
+
+    def entries(self) -> Iterator[AuditEntry]:
+        """Publishes too, newest first. Read them within a transaction."""
+        return self._db.stream(
+            AuditEntry,
+            """SELECT at, who, action, channel, target, version, detail FROM (
+                SELECT at, who, action, channel, target, version, detail, id AS place FROM audit
+                UNION ALL SELECT at, who, ?1, channel, '', version, '', version FROM published)
+            ORDER BY at DESC, action = ?1, place DESC""",
+            PUBLISH,
+        )
+
+    def actions(self) -> list[str]:
+        return self._db.column(str, "SELECT DISTINCT action FROM audit")
+
+    def targets(self) -> list[str]:
+        return self._db.column(str, "SELECT DISTINCT target FROM audit WHERE target != ''")
+
+    def channels(self) -> list[str]:
+        return self._db.column(
+            str,
+            "SELECT channel FROM published UNION SELECT channel FROM audit WHERE channel NOT NULL",
+        )

@@ -4,21 +4,24 @@ From strongest to weakest: a device's pin, its group's latest pin, the channel's
 candidate, the stable release, the newest release.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from sqlite3 import Connection
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple, TypeVar
 
-import msgspec
-
-from edge_pulse.catalogue.audit import append_audit
-from edge_pulse.catalogue.releases import Catalogue
-from edge_pulse.catalogue.versions import Content
+from edge_pulse.catalogue.audit import operator
+from edge_pulse.catalogue.cache import ContentCache
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.releases import Releases
+from edge_pulse.catalogue.rollouts import Rollouts
+from edge_pulse.catalogue.schema import MIGRATE_ROLLBACKS
+from edge_pulse.catalogue.versions import Content, Versions
 from edge_pulse.errors import EdgePulseError, StoreError
 from edge_pulse.protocol.publisher.plan import Assignment, Entry, Plan, Route
 
+MAX_ROLLBACKS = 100_000  # per channel
+
 # "channel" and "stable" have no name. "stable" is what the channel runs instead of its newest.
 Kind = Literal["device", "group", "channel", "canary", "stable"]
+_T = TypeVar("_T")
 
 
 class Rule(NamedTuple):
@@ -27,216 +30,191 @@ class Rule(NamedTuple):
     version: int  # under which devices get it
     origin: int  # under which it was published
     digest: bytes
-    is_rollback: bool
+    is_rollback: int  # SQLite has no booleans
     # A stable release yields to a release above this one, unless the channel is staged.
     newest_version: int
 
+    @property
+    def content(self) -> Content:
+        return Content(self.origin, self.digest)
 
-class Steering:
-    """The sender's `Releases`, and the means to change them."""
 
-    def __init__(self, catalogue: Catalogue) -> None:
-        self.catalogue, self._channel = catalogue, catalogue.channel
+class Rollback(NamedTuple):
+    from_version: int
+    to_version: int
+
+
+class Channel:
+    """One channel of a catalogue. It is the sender's `Releases`, and the means to change them."""
+
+    def __init__(self, catalogue: Catalogue, name: str, cache: ContentCache | None = None) -> None:
+        self.catalogue, self.name, self._db = catalogue, name, catalogue.database
+        self.releases = Releases(self._db, name, cache or ContentCache(), catalogue.wall_clock)
+        self.versions, self.rollouts = Versions(self._db, name), Rollouts(self._db, name)
         self._revision: int | None = None
-        self._rules: list[Rule] = []
-        self._is_staged = False
-        self._exceptions: Mapping[str, Assignment] = {}
+        self._plan = Plan(None, {}, 0)
 
     def plan(self) -> Plan:
-        with self.catalogue.database.reading() as sql:
-            revision = sql.execute("SELECT max(number) FROM revision").fetchone()[0]
+        """Cheap while neither the rules nor the versions change."""
+        with self._db.reading():
+            revision, top = self.catalogue.revision(), self.versions.top()
+            exceptions = self._plan.exceptions
             if revision != self._revision:
-                self._rules, self._is_staged = self.rules(sql), self.is_staged(sql)
-                self._exceptions = _exceptions(self._rules, group_members(sql))
-                self._revision = revision
-            entry = self.channel_entry(sql, self._rules, self._is_staged)
-            return Plan(entry, self._exceptions, self.catalogue.top_version(sql))
+                exceptions = {
+                    name: Assignment(rule.version, rule.digest, rule.kind != "canary")
+                    for name, rule in self.deciding_rules().items()
+                }
+            if (revision, top) != (self._revision, self._plan.top_version):
+                self._plan, self._revision = Plan(self.entry(), exceptions, top), revision
+        return self._plan
 
     def route(self, base: bytes, version: int) -> Route | None:
-        return self.catalogue.route(base, version)
+        return self.releases.route(base, version)
 
     def version_above(self, version: int, digest: bytes) -> int:
-        with self.catalogue.database.reading() as sql:
-            found = self.catalogue.shelf.highest_version_of(sql, digest)
-        if found > version:
+        if (found := self.versions.highest_of(digest)) > version:
             return found
-        with self.catalogue.database.writing() as sql:
-            content = self.catalogue.shelf.content_with(sql, digest)
+        with self._db.writing():
+            content = self.versions.content_with(digest)
             if content is None:
                 raise StoreError("a release has just left the history; trying again")
-            return self.catalogue.alias(sql, content)
+            return self.versions.alias(content)
 
     def continue_above(self, version: int) -> None:
-        with self.changing() as change:
-            rule = change.channel_rule()
+        def reissue() -> None:
+            rule = self.rule()
+            self.versions.raise_floor(version)
             if rule is None:
-                self.catalogue.reissue_above(change.sql, version)
-                return
-            self.catalogue.raise_floor(change.sql, version)
-            if rule.version <= version:
-                change.assign(rule.kind, [""], Content(rule.origin, rule.digest), is_anew=True)
+                self.releases.reissue_above(version, operator())
+            elif rule.version <= version:
+                self.assign(rule.kind, [""], rule.content, is_anew=True)
 
-    @contextmanager
-    def changing(self) -> Iterator["Change"]:
-        """All of a change is stored, or none. The lease's holder picks it up by itself."""
-        with self.catalogue.database.writing() as sql:
-            change = Change(self, sql)
-            before, was_running = change.channel_entry(), change.channel_content()
-            yield change
-            after, running = change.channel_entry(), change.channel_content()
+        self.change(reissue)
+
+    def change(self, work: Callable[[], _T]) -> _T:
+        """Store all that `work` does, or none of it. The lease's holder picks it up by itself.
+
+        It may be undone and run again, so it must change nothing but the catalogue.
+        """
+
+        def whole() -> _T:
+            before, was_running = self.entry(), self.running()
+            result = work()
+            after, running = self.entry(), self.running()
             if before and after and running and after.version < before.version:
-                change.assign("stable", [""], running, is_anew=True)  # heads never fall
-            if was_running and running != was_running and self.is_staged(sql):
-                self.catalogue.keep(sql, was_running, was_stable=True)
-            self.catalogue.shelf.drop_unused(sql)
-            sql.execute("UPDATE revision SET number = number + 1")
+                self.assign("stable", [""], running, is_anew=True)  # heads never fall
+            if was_running and running != was_running and self.rollouts.is_staged():
+                self.releases.keep(was_running, was_stable=True)
+            self.versions.drop_unused()
+            self.catalogue.raise_revision()
+            return result
 
-    def rules(self, sql: Connection) -> list[Rule]:
-        """Oldest first."""
-        found = sql.execute(
-            f"SELECT {', '.join(Rule._fields)} FROM rules WHERE channel = ? ORDER BY version",
-            (self._channel,),
-        )
-        return msgspec.convert(found.fetchall(), list[Rule], strict=False, builtin_types=[bytes])
+        return self._db.write(whole)
 
-    def is_staged(self, sql: Connection) -> bool:
-        """Whether a new release waits for a rollout."""
-        found = sql.execute("SELECT 1 FROM staged WHERE channel = ?", (self._channel,))
-        return found.fetchone() is not None
+    def rules(self, *kinds: Kind) -> list[Rule]:
+        """Of these kinds, or else all. Oldest first."""
+        among = f"AND kind IN ({', '.join('?' * len(kinds))})" if kinds else ""
+        query = f"SELECT {', '.join(Rule._fields)} FROM rules WHERE channel = ? {among} ORDER BY 3"
+        return self._db.rows(Rule, query, self.name, *kinds)
 
-    def channel_rule(self, sql: Connection, rules: list[Rule], is_staged: bool) -> Rule | None:
-        by_kind = {rule.kind: rule for rule in rules}
+    def deciding_rules(self, without: Kind | None = None) -> dict[str, Rule]:
+        """The strongest rule for each device that is singled out."""
+        groups, deciding = self.catalogue.groups(), {}
+        pins: tuple[Kind, ...] = ("group", "device")
+        for kind in pins if self.rules("channel") else ("canary", *pins):
+            for rule in self.rules(kind) if kind != without else ():
+                for name in groups.get(rule.name, []) if kind == "group" else [rule.name]:
+                    deciding[name] = rule
+        return deciding
+
+    def rule(self) -> Rule | None:
+        """The pin or stable release that is in force for the whole channel, if any."""
+        by_kind = {rule.kind: rule for rule in self.rules("channel", "stable")}
         if "channel" in by_kind or "stable" not in by_kind:
             return by_kind.get("channel")
-        newest, stable = self.catalogue.newest_in(sql), by_kind["stable"]
-        return (
-            stable if is_staged or not newest or newest.version <= stable.newest_version else None
-        )
+        newest, stable = self.releases.newest(), by_kind["stable"]
+        holds = not newest or newest.version <= stable.newest_version or self.rollouts.is_staged()
+        return stable if holds else None
 
-    def channel_entry(self, sql: Connection, rules: list[Rule], is_staged: bool) -> Entry | None:
-        if rule := self.channel_rule(sql, rules, is_staged):
-            return Entry(rule.version, rule.digest, 0, rule.is_rollback)
+    def entry(self) -> Entry | None:
+        if rule := self.rule():
+            return Entry(rule.version, rule.digest, 0, bool(rule.is_rollback))
         # A staged channel's first release has nothing to be compared with.
-        return self.catalogue.oldest_in(sql) if is_staged else self.catalogue.newest_in(sql)
+        return self.releases.oldest() if self.rollouts.is_staged() else self.releases.newest()
 
-
-class Change:
-    """One open transaction on a channel. `sql` may be used for tables of the caller's own."""
-
-    def __init__(self, steering: Steering, sql: Connection) -> None:
-        self.sql, self._steering, self._catalogue = sql, steering, steering.catalogue
-
-    def rules(self) -> list[Rule]:
-        return self._steering.rules(self.sql)
-
-    def channel_rule(self) -> Rule | None:
-        """The pin or stable release that is in force, if any."""
-        return self._steering.channel_rule(
-            self.sql, self.rules(), self._steering.is_staged(self.sql)
-        )
-
-    def channel_entry(self) -> Entry | None:
-        is_staged = self._steering.is_staged(self.sql)
-        return self._steering.channel_entry(self.sql, self.rules(), is_staged)
-
-    def channel_content(self) -> Content | None:
+    def running(self) -> Content | None:
         """What devices run that are not singled out."""
-        entry = self.channel_entry()
+        entry = self.entry()
         return self.content(entry.version) if entry else None
 
-    def newest_content(self) -> Content | None:
-        entry = self._catalogue.newest_in(self.sql)
+    def newest(self) -> Content | None:
+        entry = self.releases.newest()
         return Content(entry.version, entry.digest) if entry else None
 
     def content(self, version: int) -> Content:
         """Raises unless the version, published or reissued, is still kept."""
-        found = self._catalogue.shelf.content_of(self.sql, version)
-        if found is None:
-            raise EdgePulseError(
-                f"channel {self._catalogue.channel!r} has no version {version}, or no longer keeps "
-                "it; choose one that edge-pulse history shows as kept"
-            )
-        return found
+        if found := self.versions.content_of(version):
+            return found
+        kept = self.versions.origins()
+        nearest = sorted(sorted(kept, key=lambda origin: abs(origin - version))[:3])
+        raise EdgePulseError(
+            f"channel {self.name!r} has no version {version}, or no longer keeps it; the nearest "
+            f"that it keeps: {', '.join(map(str, nearest))} (see edge-pulse history)"
+        )
 
     def content_before(self, content: Content) -> Content | None:
         """The last other content published before it; on a staged channel, the last stable one."""
-        only_stable = self._steering.is_staged(self.sql)
-        return self._catalogue.shelf.content_before(self.sql, content, only_stable)
+        return self.versions.content_before(content, only_stable=self.rollouts.is_staged())
 
     def assign(
         self, kind: Kind, names: Iterable[str], content: Content, is_anew: bool = False
-    ) -> int:
-        """Make or replace rules, and return the version under which devices get the content."""
-        sql, catalogue = self.sql, self._catalogue
-        entry, running, newest = self.channel_entry(), self.channel_content(), self.newest_content()
+    ) -> None:
+        """Make or replace rules, within a `change`."""
+        entry, running, newest = self.entry(), self.running(), self.newest()
         # The content's own version serves if no device that is to take it can be past it.
-        own = catalogue.shelf.highest_version_of(sql, content.digest)
+        own = self.versions.highest_of(content.digest)
         others = (rule.version for rule in self.rules())
-        floor = max([*others, catalogue.shelf.highest_alias(sql), entry.version if entry else 0])
+        floor = max([*others, self.versions.highest_alias(), entry.version if entry else 0])
         is_pin = kind not in ("canary", "stable")
-        version = catalogue.alias(sql, content) if is_pin or is_anew or own < floor else own
-        catalogue.keep(sql, content)
+        version = self.versions.alias(content) if is_pin or is_anew or own < floor else own
+        self.releases.keep(content)
         is_rollback = running is not None and content.origin <= running.origin
-        values = (
-            version,
-            content.origin,
-            content.digest,
-            is_rollback,
-            newest.origin if newest else 0,
-        )
-        sql.executemany(
-            "INSERT OR REPLACE INTO rules VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            [(catalogue.channel, kind, name, *values) for name in names],
-        )
-        return version
+        for name in names:
+            rule = Rule(kind, name, version, *content, is_rollback, newest.origin if newest else 0)
+            self._db.run(
+                "INSERT OR REPLACE INTO rules VALUES (?, ?, ?, ?, ?, ?, ?, ?)", self.name, *rule
+            )
 
-    def clear(self, kind: Kind, name: str | None = None) -> int:
-        """Remove one rule, or all of a kind, and return how many there were."""
-        return self.sql.execute(
+    def clear(self, kind: Kind, name: str | None = None) -> None:
+        """Remove one rule, or all of a kind, within a `change`."""
+        self._db.run(
             "DELETE FROM rules WHERE channel = ? AND kind = ? AND name = coalesce(?, name)",
-            (self._catalogue.channel, kind, name),
-        ).rowcount
+            self.name,
+            kind,
+            name,
+        )
+
+    def hold_stable_until_next_release(self) -> None:
+        newest = self.newest()
+        self._db.run(
+            "UPDATE rules SET newest_version = ? WHERE channel = ? AND kind = 'stable'",
+            newest.origin if newest else 0,
+            self.name,
+        )
 
     def audit(
         self, who: str, action: str, target: str = "", version: int | None = None, detail: str = ""
-    ) -> None:
-        catalogue = self._catalogue
-        append_audit(
-            self.sql,
-            catalogue.wall_clock(),
-            who,
-            action,
-            catalogue.channel,
-            target,
-            version,
-            detail,
-        )
+    ) -> int:
+        return self.catalogue.audit.append(who, action, self.name, target, version, detail)
 
+    def rollbacks(self) -> list[Rollback]:
+        """Those of the whole channel, latest first. Call it within a `change`."""
+        self._db.run(MIGRATE_ROLLBACKS, self.name)
+        query = "SELECT from_version, to_version FROM rollbacks WHERE channel = ? ORDER BY id DESC"
+        return self._db.rows(Rollback, query, self.name)
 
-def group_members(sql: Connection) -> dict[str, list[str]]:
-    """Groups belong to the fleet. Whoever changes them also raises `revision`."""
-    members: dict[str, list[str]] = {}
-    found = sql.execute("SELECT name, device FROM groups ORDER BY name, device").fetchall()
-    for name, device in msgspec.convert(found, list[tuple[str, str]]):
-        members.setdefault(name, []).append(device)
-    return members
-
-
-def strongest_rules(rules: list[Rule], groups: dict[str, list[str]]) -> dict[str, Rule]:
-    """The rule that decides for each device that is singled out."""
-    is_channel_pinned = any(rule.kind == "channel" for rule in rules)
-    strongest = {}
-    weakest_first = ["canary", "group", "device"]
-    for kind in weakest_first[1:] if is_channel_pinned else weakest_first:
-        for rule in rules:
-            if rule.kind == kind:
-                for name in groups.get(rule.name, []) if kind == "group" else [rule.name]:
-                    strongest[name] = rule
-    return strongest
-
-
-def _exceptions(rules: list[Rule], groups: dict[str, list[str]]) -> dict[str, Assignment]:
-    return {
-        name: Assignment(rule.version, rule.digest, rule.kind != "canary")
-        for name, rule in strongest_rules(rules, groups).items()
-    }
+    def note_rollback(self, rollback: Rollback, who: str, detail: str) -> None:
+        self._db.run(MIGRATE_ROLLBACKS, self.name)
+        entry_id = self.audit(who, "rollback", "", rollback.to_version, detail)
+        self._db.run("INSERT INTO rollbacks VALUES (?, ?, ?, ?)", entry_id, self.name, *rollback)
+        self._db.keep_last(MAX_ROLLBACKS, "rollbacks", "channel = ?", self.name)

@@ -1,184 +1,133 @@
-"""Keeps what a channel's devices reported, in a file apart from the catalogue.
+"""Reads what a channel's devices have reported."""
 
-Apart, so that a long publish does not hold up reports, and reports need not be synced one by one.
-"""
-
-from collections import deque
-from collections.abc import Callable
-from sqlite3 import Connection
+from collections.abc import Collection
 from typing import NamedTuple
 
 import msgspec
 
 from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.schema import Schema
-from edge_pulse.protocol.publisher.reports import Cursor
-from edge_pulse.protocol.reports import Report, ReportBody
 
-MAX_EVENTS_PER_DEVICE = 50
-MAX_TOTALS_PER_DEVICE = 200
-MAX_UNSAVED = 100_000
-
-REPORTS = Schema(
-    "reports.sqlite",
-    is_synced=False,
-    migrations=(
-        (
-            # The four counts are those of this run; `earlier_*` sum the runs before it.
-            """CREATE TABLE devices (
-                channel TEXT NOT NULL, name TEXT NOT NULL, instance BLOB NOT NULL,
-                run INTEGER NOT NULL, sequence INTEGER NOT NULL, connection INTEGER NOT NULL,
-                is_online INTEGER NOT NULL, seen_at REAL NOT NULL, epoch INTEGER NOT NULL,
-                held_version INTEGER NOT NULL, held_tag BLOB NOT NULL,
-                active_version INTEGER NOT NULL, active_tag BLOB NOT NULL,
-                is_stale INTEGER NOT NULL,
-                bytes_received INTEGER NOT NULL, bytes_sent INTEGER NOT NULL,
-                whole_bytes INTEGER NOT NULL, missed_deadlines INTEGER NOT NULL,
-                earlier_bytes_received REAL NOT NULL DEFAULT 0,
-                earlier_bytes_sent REAL NOT NULL DEFAULT 0,
-                earlier_whole_bytes REAL NOT NULL DEFAULT 0,
-                earlier_missed_deadlines REAL NOT NULL DEFAULT 0,
-                rejected_version INTEGER, rejected_tag BLOB, rejection TEXT, rejected_at REAL,
-                PRIMARY KEY (channel, name))""",
-            """CREATE TABLE tallies (
-                channel TEXT NOT NULL, device TEXT NOT NULL, run INTEGER NOT NULL,
-                serial INTEGER NOT NULL, tag BLOB NOT NULL, is_mixed INTEGER NOT NULL,
-                episodes INTEGER NOT NULL, mean_return REAL NOT NULL,
-                squared_deviations REAL NOT NULL, falls INTEGER NOT NULL, updated_at REAL NOT NULL,
-                PRIMARY KEY (channel, device, run, serial))""",
-            "CREATE INDEX tallies_by_content ON tallies (channel, tag)",
-            # Kinds: online, offline, stopped, activated, rejected, stale, fresh.
-            """CREATE TABLE events (
-                id INTEGER PRIMARY KEY, channel TEXT NOT NULL, device TEXT NOT NULL,
-                at REAL NOT NULL, kind TEXT NOT NULL, version INTEGER NOT NULL,
-                reason TEXT NOT NULL)""",
-            "CREATE INDEX events_by_device ON events (channel, device, id)",
-        ),
-    ),
-)
-
-_COUNTS = ("bytes_received", "bytes_sent", "whole_bytes", "missed_deadlines")
-_VITALS = ("held_version", "held_tag", "active_version", "active_tag", "is_stale", *_COUNTS)
-_COLUMNS = (*Cursor._fields, "is_online", "seen_at", "epoch", *_VITALS)
-_SAVE_DEVICE = (
-    f"INSERT INTO devices (channel, name, {', '.join(_COLUMNS)}) "
-    f"VALUES (?, ?{', ?' * len(_COLUMNS)}) ON CONFLICT (channel, name) DO UPDATE SET "
-    + ", ".join(f"earlier_{c} = earlier_{c} + (run != excluded.run) * {c}" for c in _COUNTS)
-    + "".join(f", {column} = excluded.{column}" for column in _COLUMNS)
-)
+COUNTS = ("bytes_received", "bytes_sent", "whole_bytes", "missed_deadlines")
+_AMONG = "device IN (SELECT value FROM json_each(?2))"
+_SUMS = """sum(episodes), total(episodes * mean_return),
+    total(squared_deviations + episodes * mean_return * mean_return), sum(falls)"""
 
 
-class _Known(NamedTuple):
-    cursor: Cursor
-    is_online: bool
+class LastReport(NamedTuple):
+    name: str
+    instance: bytes
+    run: int
+    sequence: int
+    connection: int
+    is_online: int
+    seen_at: float
+    epoch: int
+    held_version: int
+    held_tag: bytes
     active_version: int
-    is_stale: bool
-    rejected: tuple[int | None, bytes | None, str | None]
+    active_tag: bytes
+    is_stale: int
+    rejected_version: int | None
+    rejected_tag: bytes | None
+    rejection: str | None
+    rejected_at: float | None
+    last_event: str | None
+    last_event_at: float | None
+    # Over all of the device's runs.
+    bytes_received: float
+    bytes_sent: float
+    whole_bytes: float
+    missed_deadlines: float
 
 
-_NEVER_SEEN = _Known(Cursor(b"", 0, 0, 0), False, 0, False, (None, None, None))
-_Row = tuple[str, bytes, int, int, int, int, int, int, int | None, bytes | None, str | None]
+class RunTotals(NamedTuple):
+    """One device's episodes of one content, in one run."""
+
+    device: str
+    episodes: int
+    mean_return: float
+    squared_deviations: float
+    falls: int
 
 
-class ReportWriter:
-    """For the process that holds the channel's lease. What it records is stored by `save`."""
+class Sums(NamedTuple):
+    """Episodes of one content, added up over runs."""
 
-    def __init__(self, database: Database, channel: str, wall_clock: Callable[[], float]) -> None:
-        self._database, self._channel, self._wall_clock = database, channel, wall_clock
-        self._unsaved: deque[tuple[str, tuple[object, ...]]] = deque(maxlen=MAX_UNSAVED)
-        self._grown: set[str] = set()
-        with database.reading() as sql:
-            found = sql.execute(
-                "SELECT name, instance, run, sequence, connection, is_online, active_version, "
-                "is_stale, rejected_version, rejected_tag, rejection FROM devices "
-                "WHERE channel = ?",
-                (channel,),
-            )
-            rows = msgspec.convert(found.fetchall(), list[_Row], builtin_types=[bytes])
-        self._known = {
-            row[0]: _Known(Cursor(*row[1:5]), bool(row[5]), row[6], bool(row[7]), row[8:])
-            for row in rows
-        }
+    device: str  # "" if over devices too
+    tag: bytes
+    is_mixed: int
+    episodes: int
+    returns: float
+    squared_returns: float
+    falls: int
 
-    def cursor(self, device: str) -> Cursor | None:
-        return self._known[device].cursor if device in self._known else None
 
-    def record(self, device: str, report: Report, body: ReportBody) -> bool:
-        before, now = self._known.get(device, _NEVER_SEEN), self._wall_clock()
-        cursor = Cursor(report.instance, report.run, report.sequence, report.connection)
-        rejection = body.rejection
-        rejected = msgspec.structs.astuple(rejection) if rejection else before.rejected
-        is_news = rejected != before.rejected
-        self._known[device] = _Known(
-            cursor, not report.is_last, body.active_version, body.is_stale, rejected
-        )
-        values = (getattr(body, name) for name in _VITALS)
-        self._queue(_SAVE_DEVICE, device, *cursor, not report.is_last, now, report.epoch, *values)
-        for tally in body.episode_totals:
-            self._grown.add(device)
-            self._queue(
-                "INSERT OR REPLACE INTO tallies VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                device,
-                report.run,
-                *msgspec.structs.astuple(tally),
-                now,
-            )
-        if not before.is_online or before.cursor.run != report.run:
-            self._event(device, "online")
-        if is_news and rejection:
-            self._event(device, "rejected", rejection.version, rejection.reason)
-            self._queue(
-                "UPDATE devices SET rejected_version = ?3, rejected_tag = ?4, rejection = ?5, "
-                "rejected_at = ?6 WHERE channel = ?1 AND name = ?2",
-                device,
-                *rejected,
-                now,
-            )
-        if body.active_version not in (0, before.active_version):
-            self._event(device, "activated", body.active_version)
-        if body.is_stale != before.is_stale:
-            self._event(device, "stale" if body.is_stale else "fresh")
-        if report.is_last:
-            self._event(device, "stopped")
-        return is_news
+class DeviceEvent(NamedTuple):
+    device: str
+    at: float
+    kind: str
+    version: int
+    reason: str
 
-    def record_loss(self, device: str) -> None:
-        if self._known[device].is_online:
-            self._known[device] = self._known[device]._replace(is_online=False)
-            self._queue("UPDATE devices SET is_online = 0 WHERE channel = ? AND name = ?", device)
-            self._event(device, "offline")
 
-    def save(self) -> None:
-        """If this raises StoreError, the next call tries again."""
-        if not self._unsaved:
-            return
-        with self._database.writing() as sql:
-            for statement, values in self._unsaved:
-                sql.execute(statement, values)
-            for device in self._grown:
-                self._prune(sql, device)
-        self._unsaved.clear()
-        self._grown.clear()
+def reporting_channels(database: Database) -> list[str]:
+    return database.column(str, "SELECT DISTINCT channel FROM devices")
 
-    def _event(self, device: str, kind: str, version: int = 0, reason: str = "") -> None:
-        self._grown.add(device)
-        self._queue(
-            "INSERT INTO events (channel, device, at, kind, version, reason) "
-            "VALUES (?, ?, ?, ?, ?, ?)",
-            device,
-            self._wall_clock(),
-            kind,
-            version,
-            reason,
+
+class Reports:
+    def __init__(self, database: Database, channel: str) -> None:
+        self._db, self._channel = database, channel
+
+    def devices(self) -> list[LastReport]:
+        """By name."""
+        columns = LastReport._fields[: LastReport._fields.index("last_event")]
+        counts = (f"earlier_{name} + {name}" for name in COUNTS)
+        return self._db.rows(
+            LastReport,
+            f"""SELECT {", ".join((*columns, "kind", "at", *counts))} FROM devices LEFT JOIN events
+            ON id = (SELECT max(id) FROM events WHERE channel = ?1 AND device = name)
+            WHERE devices.channel = ?1 ORDER BY name""",
+            self._channel,
         )
 
-    def _queue(self, statement: str, device: str, *values: object) -> None:
-        self._unsaved.append((statement, (self._channel, device, *values)))
+    def names_on_any_channel(self) -> set[str]:
+        return set(self._db.column(str, "SELECT name FROM devices"))
 
-    def _prune(self, sql: Connection, device: str) -> None:
-        for table, most in (("events", MAX_EVENTS_PER_DEVICE), ("tallies", MAX_TOTALS_PER_DEVICE)):
-            sql.execute(
-                f"DELETE FROM {table} WHERE rowid IN (SELECT rowid FROM {table} "
-                "WHERE channel = ? AND device = ? ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
-                (self._channel, device, most),
-            )
+    def totals_of(self, tag: bytes) -> list[RunTotals]:
+        """Of the episodes that ran wholly on this content."""
+        return self._db.rows(
+            RunTotals,
+            f"SELECT {', '.join(RunTotals._fields)} FROM tallies INDEXED BY tallies_by_content "
+            "WHERE channel = ? AND tag = ? AND NOT is_mixed AND episodes > 0",
+            self._channel,
+            tag,
+        )
+
+    def sums_by_content(self, devices: Collection[str]) -> list[Sums]:
+        """First those of the contents that had episodes most recently."""
+        query = f"""SELECT '', tag, is_mixed, {_SUMS} FROM tallies WHERE channel = ?1
+            AND episodes > 0 AND {_AMONG} GROUP BY tag, is_mixed ORDER BY max(updated_at) DESC"""
+        return self._db.rows(Sums, query, self._channel, _json(devices))
+
+    def sums_by_device(self, devices: Collection[str]) -> list[Sums]:
+        """On each one's active content, or else the last that had episodes. Mixed ones first."""
+        # With max(), SQLite takes a group's other columns from the row that has the maximum.
+        query = f"""WITH latest AS MATERIALIZED (
+                SELECT device, tag, max(tallies.rowid + ((tag = active_tag) << 60))
+                FROM tallies JOIN devices ON name = device AND devices.channel = ?1
+                WHERE tallies.channel = ?1 AND episodes > 0 AND {_AMONG} GROUP BY device)
+            SELECT latest.device, latest.tag, is_mixed, {_SUMS} FROM latest CROSS JOIN tallies
+            ON channel = ?1 AND tallies.device = latest.device AND +tallies.tag = latest.tag
+            WHERE episodes > 0 GROUP BY latest.device, is_mixed ORDER BY is_mixed DESC"""
+        return self._db.rows(Sums, query, self._channel, _json(devices))
+
+    def events(self, devices: Collection[str], limit: int) -> list[DeviceEvent]:
+        """Newest first."""
+        query = f"""SELECT device, at, kind, version, reason FROM events WHERE id IN (SELECT id
+            FROM events WHERE channel = ?1 AND {_AMONG} ORDER BY id DESC LIMIT ?3)
+            ORDER BY id DESC"""
+        return self._db.rows(DeviceEvent, query, self._channel, _json(devices), limit)
+
+
+def _json(names: Collection[str]) -> str:
+    return msgspec.json.encode(list(names)).decode()

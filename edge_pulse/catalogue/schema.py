@@ -1,4 +1,8 @@
-"""The tables of the catalogue. A released format is never edited; a migration follows it."""
+"""The tables of both files. A released format is never edited; a migration follows it.
+
+A higher format locks older releases out of the folder, though they may share it with this one. So
+a table that they can do without is an addition instead, which leaves the format as it is.
+"""
 
 from typing import NamedTuple
 
@@ -6,7 +10,9 @@ from typing import NamedTuple
 class Schema(NamedTuple):
     file: str
     is_synced: bool  # whether a commit is durable when it returns
+    remedy: str  # for damage
     migrations: tuple[tuple[str, ...], ...]  # the statements that lead to each format in turn
+    additions: tuple[tuple[str, str], ...] = ()  # tables, by name and columns
 
 
 _RELEASES = (
@@ -24,7 +30,7 @@ _RELEASES = (
     "CREATE TABLE floors (channel TEXT PRIMARY KEY, version INTEGER NOT NULL)",
 )
 
-_STEERING = (
+_ASSIGNMENTS = (
     # Every release, long after its content is gone. A tag is the start of its digest.
     """CREATE TABLE published (
         channel TEXT NOT NULL, version INTEGER NOT NULL, tag BLOB NOT NULL, at REAL NOT NULL,
@@ -66,9 +72,73 @@ _ROLLOUTS = (
     """CREATE TABLE rollout_marks (
         channel TEXT PRIMARY KEY, origin INTEGER NOT NULL, digest BLOB NOT NULL,
         settled_version INTEGER NOT NULL) WITHOUT ROWID""",
-    # Contents that were rolled back, under whatever version they are published again.
+    # Contents that were withdrawn, under whatever version they are published again.
     """CREATE TABLE rollout_bars (
         channel TEXT NOT NULL, digest BLOB NOT NULL, UNIQUE (channel, digest))""",
 )
 
-CATALOGUE = Schema("catalogue.sqlite", is_synced=True, migrations=(_RELEASES, _STEERING, _ROLLOUTS))
+_ADDITIONS = (
+    # NULL stands for the default.
+    ("retention", "channel TEXT PRIMARY KEY, releases INTEGER, max_bytes INTEGER"),
+    # Rollbacks of a whole channel, under the ids of their audit entries.
+    (
+        "rollbacks",
+        """id INTEGER PRIMARY KEY, channel TEXT NOT NULL,
+        from_version INTEGER NOT NULL, to_version INTEGER NOT NULL""",
+    ),
+)
+
+# Release 0.1.0 records a rollback only in its audit entry, and may still do so in a shared folder.
+MIGRATE_ROLLBACKS = """
+    INSERT INTO rollbacks SELECT id, channel, CAST(substr(detail, 14) AS INTEGER), version
+    FROM audit WHERE channel = ?1 AND action = 'rollback' AND target = '' AND version NOT NULL
+    AND detail GLOB 'from version [0-9]*'
+    AND id > (SELECT coalesce(max(id), 0) FROM rollbacks WHERE channel = ?1)"""
+
+CATALOGUE = Schema(
+    "catalogue.sqlite",
+    is_synced=True,
+    remedy="restore it from a backup, or move it away to start a new history",
+    migrations=(_RELEASES, _ASSIGNMENTS, _ROLLOUTS),
+    additions=_ADDITIONS,
+)
+
+# A file apart, so that a publish does not hold up reports, and they need not be synced one by one.
+REPORTS = Schema(
+    "reports.sqlite",
+    is_synced=False,
+    remedy="move it away, and devices will report again",
+    migrations=(
+        (
+            # The four counts are those of this run; `earlier_*` sum the runs before it.
+            """CREATE TABLE devices (
+                channel TEXT NOT NULL, name TEXT NOT NULL, instance BLOB NOT NULL,
+                run INTEGER NOT NULL, sequence INTEGER NOT NULL, connection INTEGER NOT NULL,
+                is_online INTEGER NOT NULL, seen_at REAL NOT NULL, epoch INTEGER NOT NULL,
+                held_version INTEGER NOT NULL, held_tag BLOB NOT NULL,
+                active_version INTEGER NOT NULL, active_tag BLOB NOT NULL,
+                is_stale INTEGER NOT NULL,
+                bytes_received INTEGER NOT NULL, bytes_sent INTEGER NOT NULL,
+                whole_bytes INTEGER NOT NULL, missed_deadlines INTEGER NOT NULL,
+                earlier_bytes_received REAL NOT NULL DEFAULT 0,
+                earlier_bytes_sent REAL NOT NULL DEFAULT 0,
+                earlier_whole_bytes REAL NOT NULL DEFAULT 0,
+                earlier_missed_deadlines REAL NOT NULL DEFAULT 0,
+                rejected_version INTEGER, rejected_tag BLOB, rejection TEXT, rejected_at REAL,
+                PRIMARY KEY (channel, name))""",
+            """CREATE TABLE tallies (
+                channel TEXT NOT NULL, device TEXT NOT NULL, run INTEGER NOT NULL,
+                serial INTEGER NOT NULL, tag BLOB NOT NULL, is_mixed INTEGER NOT NULL,
+                episodes INTEGER NOT NULL, mean_return REAL NOT NULL,
+                squared_deviations REAL NOT NULL, falls INTEGER NOT NULL, updated_at REAL NOT NULL,
+                PRIMARY KEY (channel, device, run, serial))""",
+            "CREATE INDEX tallies_by_content ON tallies (channel, tag)",
+            # Kinds: online, offline, stopped, activated, rejected, stale, fresh.
+            """CREATE TABLE events (
+                id INTEGER PRIMARY KEY, channel TEXT NOT NULL, device TEXT NOT NULL,
+                at REAL NOT NULL, kind TEXT NOT NULL, version INTEGER NOT NULL,
+                reason TEXT NOT NULL)""",
+            "CREATE INDEX events_by_device ON events (channel, device, id)",
+        ),
+    ),
+)

@@ -1,11 +1,16 @@
-"""A channel's contents by version: those in its history, reissued, or kept beyond it."""
+"""What a channel's version numbers stand for: published, reissued, or kept beyond the history."""
 
-from sqlite3 import Connection
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
 
+from edge_pulse.catalogue.database import Database
+from edge_pulse.errors import StoreError
+from edge_pulse.protocol.messages import MAX_VERSION
+
 MAX_ALIASES = 1024
+MAX_PUBLISHED_ENTRIES = 100_000  # per channel
 MAX_SPARES = 4  # former stable releases that no rule names, and as many others
 
 # Every version that can still be served, with the version under which its content was published.
@@ -23,74 +28,145 @@ class Content(NamedTuple):
     digest: bytes
 
 
-class Shelf:
-    """Each call joins the caller's transaction."""
+class Publication(NamedTuple):
+    """What is remembered of a release long after its content is gone."""
 
-    def __init__(self, channel: str) -> None:
-        self._channel = channel
+    version: int
+    tag: bytes
+    at: float
+    who: str
+    patch_bytes: int
+    whole_bytes: int | None
 
-    def content_of(self, sql: Connection, version: int) -> Content | None:
-        return self._content(sql, f"{_VERSIONS} WHERE version = ?2", version)
 
-    def content_with(self, sql: Connection, digest: bytes) -> Content | None:
-        return self._content(sql, f"{_VERSIONS} WHERE digest = ?2", digest)
+class Versions:
+    def __init__(self, database: Database, channel: str) -> None:
+        self._db, self._channel = database, channel
 
-    def kept_with(self, sql: Connection, digest: bytes) -> Content | None:
-        return self._content(sql, "kept WHERE channel = ?1 AND digest = ?2", digest)
+    def top(self) -> int:
+        """The highest that was ever issued, or seen elsewhere."""
+        return self._highest(
+            "SELECT version FROM floors WHERE channel = ?1 "
+            "UNION ALL SELECT coalesce(max(version), 0) FROM releases WHERE channel = ?1"
+        )
 
-    def content_before(
-        self, sql: Connection, content: Content, only_stable: bool
-    ) -> Content | None:
+    def next(self) -> int:
+        version = self.top() + 1
+        if version > MAX_VERSION:
+            raise StoreError(f"channel {self._channel!r} has no versions left; use another channel")
+        return version
+
+    def raise_floor(self, version: int) -> None:
+        self._db.run(
+            "INSERT INTO floors VALUES (?, ?) "
+            "ON CONFLICT (channel) DO UPDATE SET version = max(version, excluded.version)",
+            self._channel,
+            version,
+        )
+
+    def alias(self, content: Content) -> int:
+        """Issue a content again, above every version so far."""
+        version = self.next()
+        self.raise_floor(version)
+        self._db.run("INSERT INTO aliases VALUES (?, ?, ?, ?)", self._channel, version, *content)
+        self._db.run(
+            "DELETE FROM aliases WHERE channel = ?1 AND version <= (SELECT version FROM aliases "
+            "WHERE channel = ?1 ORDER BY version DESC LIMIT 1 OFFSET ?2)",
+            self._channel,
+            MAX_ALIASES,
+        )
+        return version
+
+    def highest_alias(self) -> int:
+        return self._highest("SELECT coalesce(max(version), 0) FROM aliases WHERE channel = ?1")
+
+    def highest_of(self, digest: bytes) -> int:
+        return self._highest(f"SELECT version FROM {_VERSIONS} WHERE digest = ?2", digest)
+
+    def content_of(self, version: int) -> Content | None:
+        return self._content(f"{_VERSIONS} WHERE version = ?2", version)
+
+    def content_with(self, digest: bytes) -> Content | None:
+        return self._content(f"{_VERSIONS} WHERE digest = ?2", digest)
+
+    def kept_with(self, digest: bytes) -> Content | None:
+        return self._content("kept WHERE channel = ?1 AND digest = ?2", digest)
+
+    def content_before(self, content: Content, only_stable: bool) -> Content | None:
         among = (
             "kept WHERE channel = ?1 AND was_stable AND" if only_stable else f"{_VERSIONS} WHERE"
         )
-        return self._content(sql, f"{among} origin < ?2 AND digest != ?3", *content)
+        return self._content(f"{among} origin < ?2 AND digest != ?3", *content)
 
-    def origins(self, sql: Connection) -> list[int]:
+    def origins(self) -> list[int]:
         """The published versions that can still be served, in order."""
-        found = sql.execute(f"SELECT DISTINCT origin FROM {_VERSIONS} ORDER BY 1", (self._channel,))
-        return msgspec.convert([origin for (origin,) in found], list[int])
+        query = f"SELECT DISTINCT origin FROM {_VERSIONS} ORDER BY 1"
+        return self._db.column(int, query, self._channel)
 
-    def highest_version_of(self, sql: Connection, digest: bytes) -> int:
-        return self._number(sql, f"max(version) FROM {_VERSIONS} WHERE digest = ?2", digest)
+    def origin_of(self, version: int = 0, tag: bytes = b"") -> int | None:
+        """Either may be left out. One content can have been published under several versions."""
+        [(origin,)] = self._db.rows(
+            tuple[int | None],
+            """SELECT coalesce(
+                (SELECT origin FROM aliases WHERE channel = ?1 AND version = ?2
+                    AND substr(digest, 1, 8) = coalesce(?3, substr(digest, 1, 8))),
+                (SELECT version FROM published WHERE channel = ?1 AND version = ?2
+                    AND tag = coalesce(?3, tag)),
+                (SELECT max(version) FROM published WHERE channel = ?1 AND tag = ?3))""",
+            self._channel,
+            version,
+            tag or None,
+        )
+        return origin
 
-    def highest_alias(self, sql: Connection) -> int:
-        return self._number(sql, "max(version) FROM aliases WHERE channel = ?1")
+    def note_published(self, publication: Publication) -> None:
+        channel, too_old = self._channel, publication.version - MAX_PUBLISHED_ENTRIES
+        self._db.run(
+            "INSERT OR REPLACE INTO published VALUES (?, ?, ?, ?, ?, ?, ?)", channel, *publication
+        )
+        self._db.run("DELETE FROM published WHERE channel = ? AND version <= ?", channel, too_old)
 
-    def add_alias(self, sql: Connection, version: int, content: Content) -> None:
-        sql.execute("INSERT INTO aliases VALUES (?, ?, ?, ?)", (self._channel, version, *content))
-        sql.execute(
-            "DELETE FROM aliases WHERE channel = ?1 AND version <= (SELECT version FROM aliases "
-            "WHERE channel = ?1 ORDER BY version DESC LIMIT 1 OFFSET ?2)",
-            (self._channel, MAX_ALIASES),
+    def published_count(self) -> int:
+        return self._highest("SELECT count(*) FROM published WHERE channel = ?1")
+
+    def newest_published(self, limit: int) -> list[int]:
+        query = "SELECT version FROM published WHERE channel = ? ORDER BY version DESC LIMIT ?"
+        return self._db.column(int, query, self._channel, limit)
+
+    def publications(self, versions: Iterable[int]) -> list[Publication]:
+        """Newest first."""
+        return self._db.rows(
+            Publication,
+            f"SELECT {', '.join(Publication._fields)} FROM published WHERE channel = ? "
+            "AND version IN (SELECT value FROM json_each(?)) ORDER BY version DESC",
+            self._channel,
+            msgspec.json.encode(list(versions)).decode(),
         )
 
-    def note_kept(self, sql: Connection, content: Content, was_stable: bool) -> None:
-        sql.execute(
+    def note_kept(self, content: Content, was_stable: bool) -> None:
+        self._db.run(
             "INSERT INTO kept VALUES (?, ?, ?, ?, (SELECT max(number) FROM revision)) "
             "ON CONFLICT DO UPDATE SET used_at = excluded.used_at, "
             "was_stable = was_stable OR excluded.was_stable",
-            (self._channel, *content, was_stable),
+            self._channel,
+            *content,
+            was_stable,
         )
 
-    def drop_unused(self, sql: Connection) -> None:
+    def drop_unused(self) -> None:
         """Keep what rules name, and a few spares for devices that still hold those."""
+        unused = (
+            "SELECT origin FROM kept WHERE channel = ?1 AND was_stable = ?2 AND digest NOT IN "
+            "(SELECT digest FROM rules WHERE channel = ?1) ORDER BY used_at DESC LIMIT -1 OFFSET ?3"
+        )
         for was_stable in (False, True):
-            unused = sql.execute(
-                "SELECT origin FROM kept WHERE channel = ?1 AND was_stable = ?2 AND digest NOT IN "
-                "(SELECT digest FROM rules WHERE channel = ?1) "
-                "ORDER BY used_at DESC LIMIT -1 OFFSET ?3",
-                (self._channel, was_stable, MAX_SPARES),
-            )
-            for (origin,) in unused.fetchall():
+            for origin in self._db.column(int, unused, self._channel, was_stable, MAX_SPARES):
                 for rows in ("kept WHERE origin", "blobs WHERE kind = 'kept' AND version"):
-                    sql.execute(f"DELETE FROM {rows} = ? AND channel = ?", (origin, self._channel))
+                    self._db.run(f"DELETE FROM {rows} = ? AND channel = ?", origin, self._channel)
 
-    def _content(self, sql: Connection, source: str, *values: object) -> Content | None:
+    def _content(self, source: str, *values: object) -> Content | None:
         query = f"SELECT origin, digest FROM {source} ORDER BY origin DESC LIMIT 1"
-        found = sql.execute(query, (self._channel, *values)).fetchone()
-        return msgspec.convert(found, Content, builtin_types=[bytes]) if found else None
+        return next(iter(self._db.rows(Content, query, self._channel, *values)), None)
 
-    def _number(self, sql: Connection, selection: str, *values: object) -> int:
-        found = sql.execute(f"SELECT {selection}", (self._channel, *values)).fetchone()
-        return msgspec.convert(found[0] or 0, int)
+    def _highest(self, query: str, *values: object) -> int:
+        return max(self._db.column(int, query, self._channel, *values), default=0)

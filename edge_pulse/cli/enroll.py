@@ -6,8 +6,9 @@ from pathlib import Path
 
 from edge_pulse.cli.trust_options import add_trust_arguments
 from edge_pulse.events import printable
-from edge_pulse.keys.folders import ENROLMENT_FILE, enroll_device
-from edge_pulse.keys.requests import enroll_request, fingerprint, read_request
+from edge_pulse.keys.enrolment import enroll_device, enroll_request
+from edge_pulse.keys.folders import ENROLMENT_FILE
+from edge_pulse.keys.requests import fingerprint, read_request
 from edge_pulse.names import checked_name
 
 

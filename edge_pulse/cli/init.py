@@ -5,7 +5,8 @@ import shlex
 from pathlib import Path
 
 from edge_pulse.events import printable
-from edge_pulse.keys.folders import ROOT_KEY_FILE, init_fleet
+from edge_pulse.keys.enrolment import init_fleet
+from edge_pulse.keys.folders import ROOT_KEY_FILE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

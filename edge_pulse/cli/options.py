@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from edge_pulse.bundle.precision import PRECISIONS
-from edge_pulse.catalogue.releases import History
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.mqtt.broker import MQTT_VERSIONS, Broker, endpoints_of
 from edge_pulse.names import DEFAULT_CHANNEL
-from edge_pulse.protocol.messages import LEAST_CHUNK_BYTES, MAX_CHUNK_BYTES
-from edge_pulse.protocol.publisher.sender import CHUNK_BYTES
+from edge_pulse.protocol.messages import CHUNK_BYTES, LEAST_CHUNK_BYTES, MAX_CHUNK_BYTES
 
 MAX_PASSWORD_BYTES = 65_535
 
@@ -70,16 +68,15 @@ def add_history_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--history",
         type=whole_number(1),
-        default=History.releases,
         metavar="N",
-        help="a device more releases behind than this gets a snapshot (default: %(default)s)",
+        help="releases that the channel keeps from now on; a device further behind gets a "
+        "snapshot (default: as last given, or else 64)",
     )
     parser.add_argument(
         "--history-bytes",
         type=whole_number(1),
-        default=History.max_bytes,
         metavar="N",
-        help="the most that those releases may take (default: 1 GiB)",
+        help="the most that those releases may take (default: as last given, or else 1 GiB)",
     )
 
 

@@ -1,9 +1,7 @@
-"""Makes and loads fleet folders and device folders."""
+"""Loads the keys of fleet folders and device folders."""
 
 import os
-import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote
@@ -11,9 +9,7 @@ from urllib.parse import unquote
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.errors import EdgePulseError, MessageError, StoreError
-from edge_pulse.keys.journal import checked_reason, log_change
 from edge_pulse.keys.key_files import (
     KEY_FILE_FORMAT,
     CertificateFile,
@@ -23,21 +19,17 @@ from edge_pulse.keys.key_files import (
     PrivateKeyFile,
     PublisherKeyFile,
     RootKeyFile,
-    create_key_files,
     read_key_file,
 )
-from edge_pulse.keys.lock import trust_lock
-from edge_pulse.names import checked_name, escaped
+from edge_pulse.names import escaped
 from edge_pulse.trust import cipher
 from edge_pulse.trust.credentials import (
     Certificate,
     DeviceIdentity,
     Fleet,
     PublisherIdentity,
-    founded_by,
     open_statement,
     public_half,
-    sign_statement,
 )
 
 Folder = str | os.PathLike[str]
@@ -61,72 +53,6 @@ def path_of(folder: Folder) -> Path:
     if not isinstance(folder, str | os.PathLike):
         raise EdgePulseError(f"expected the path of a folder, not {folder!r}")
     return Path(folder).expanduser().absolute()  # the program may change its folder later
-
-
-def init_fleet(folder: Folder, encrypt: bool = False) -> Fleet:
-    """Make a fleet's keys in `folder`."""
-    path = path_of(folder)
-    root, signing = Ed25519PrivateKey.generate(), Ed25519PrivateKey.generate()
-    fleet = founded_by(root, public_half(signing), secrets.token_bytes(32) if encrypt else None)
-    create_key_files(
-        {
-            path / ROOT_KEY_FILE: RootKeyFile(KEY_FILE_FORMAT, root.private_bytes_raw()),
-            path / PUBLISHER_KEY_FILE: PublisherKeyFile(
-                KEY_FILE_FORMAT, signing.private_bytes_raw(), fleet.content_key
-            ),
-            path / FLEET_FILE: FleetFile.of(fleet),
-        }
-    )
-    return load_fleet(path)
-
-
-@contextmanager
-def changing_trust(path: Path, *made: Path) -> Iterator[tuple[Fleet, Ed25519PrivateKey]]:
-    """Yield the keys, which nobody else changes meanwhile. `made` are the files to be added."""
-    load_keys(path)  # so that a wrong folder gets the usual error, and no lock file
-    with trust_lock(path, path / PUBLISHER_KEY_FILE, path / CATALOGUE.file, *made):
-        yield load_keys(path)
-
-
-def enroll_device(
-    fleet_folder: Folder,
-    name: str,
-    out_folder: Folder,
-    root_key_file: Folder | None = None,
-    reason: str = "",
-) -> DeviceIdentity:
-    """Make a device's keys in `out_folder`, and record its certificate in the fleet folder."""
-    path, out = path_of(fleet_folder), path_of(out_folder)
-    name, reason = checked_name("device", name), checked_reason(reason)
-    record = record_path(path, name)
-    signing, wrapping = Ed25519PrivateKey.generate(), X25519PrivateKey.generate()
-    with changing_trust(path, record.parent, record) as (fleet, _):
-        root = load_root_key(fleet, root_key_path(path, root_key_file))
-        refuse_if_enrolled(path, name)
-        certificate = sign_statement(
-            Certificate(name, public_half(signing), public_half(wrapping)), fleet.id, root
-        )
-        keys = DeviceKeyFile(
-            KEY_FILE_FORMAT,
-            FleetFile.of(fleet),
-            certificate,
-            signing.private_bytes_raw(),
-            wrapping.private_bytes_raw(),
-            fleet.content_key,
-        )
-        # The record first: a crash must not leave a working key that cannot be revoked.
-        create_key_files(
-            {record: CertificateFile(KEY_FILE_FORMAT, certificate), out / DEVICE_KEY_FILE: keys}
-        )
-        log_change(path, "enroll", name, reason)
-    return load_device(out)
-
-
-def refuse_if_enrolled(fleet_folder: Path, name: str) -> None:
-    if record_path(fleet_folder, name).exists():
-        raise EdgePulseError(
-            f"{name!r} is already enrolled in {fleet_folder}; choose another name, or revoke it"
-        )
 
 
 def record_path(fleet_folder: Path, name: str) -> Path:
@@ -197,6 +123,15 @@ def load_keys(path: Path) -> tuple[Fleet, Ed25519PrivateKey]:
     keys = file.coming if file.coming and file.coming.epoch == fleet.trust.epoch else file
     signing = Ed25519PrivateKey.from_private_bytes(keys.signing_key)
     return replace(fleet, content_key=keys.content_key), signing
+
+
+def trust_stamp(folder: Path) -> object:
+    """A value that differs after any change of trust, and is cheap to get."""
+    try:
+        status = (folder / FLEET_FILE).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def load_publisher(folder: Folder) -> PublisherIdentity:

@@ -7,13 +7,15 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from edge_pulse.catalogue.audit import operator
+from edge_pulse.catalogue.catalogue import Catalogue
 from edge_pulse.disk import sync_path
 from edge_pulse.errors import EdgePulseError, StoreError
+from edge_pulse.keys.changes import changing_trust, checked_reason, log_change
 from edge_pulse.keys.folders import (
     FLEET_FILE,
     PUBLISHER_KEY_FILE,
     Folder,
-    changing_trust,
     devices_in_good_standing,
     enrolled_names,
     load_root_key,
@@ -22,7 +24,6 @@ from edge_pulse.keys.folders import (
     recorded_device,
     root_key_path,
 )
-from edge_pulse.keys.journal import checked_reason, forget_device, log_change
 from edge_pulse.keys.key_files import (
     KEY_FILE_FORMAT,
     EpochKeys,
@@ -83,9 +84,8 @@ def revoke_device(
                 f"{name!r} is not enrolled in {path}, or is revoked already; see edge-pulse status"
             )
         key, revoked = recorded_device(path, fleet, name).signing_key, _revoked(fleet)
-        if (
-            key not in fleet.revoked_device_keys
-        ):  # else this finishes a revocation that was cut short
+        # If it is listed already, this finishes a revocation that was cut short.
+        if key not in fleet.revoked_device_keys:
             root = load_root_key(fleet, root_key_path(path, root_key_file))
             if len(revoked) >= MAX_REVOKED:
                 raise EdgePulseError(
@@ -119,15 +119,6 @@ def adopt_trust_list(folder: Path, signed: bytes) -> bool:
         return True
 
 
-def trust_stamp(folder: Path) -> object:
-    """A value that differs after any change of trust, and is cheap to get."""
-    try:
-        status = (folder / FLEET_FILE).stat()
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns, status.st_size
-
-
 def _revoked(fleet: Fleet) -> tuple[bytes, ...]:
     """What the next list carries on. Any that do not fit stay revoked by an earlier one."""
     listed = fleet.trust.revoked_device_keys
@@ -139,7 +130,9 @@ def _detail(fleet: Fleet, reason: str) -> str:
 
 
 def _forget(folder: Path, name: str, detail: str) -> None:
-    forget_device(folder, name, detail)
+    with Catalogue.open(folder) as catalogue, catalogue.writing():
+        catalogue.forget_device(name)
+        catalogue.audit.append(operator(), "revoke", None, name, detail=detail)
     record = record_path(folder, name)
     record.unlink()
     sync_path(record.parent)

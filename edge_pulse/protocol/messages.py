@@ -3,12 +3,14 @@
 from typing import Annotated, NamedTuple
 
 import msgspec
+from blake3 import blake3
 from msgspec import Meta, Struct
 
 from edge_pulse.trust.credentials import Epoch, Name, unpack
 
 MAX_MESSAGE_BYTES = 60_000
 LEAST_CHUNK_BYTES = 1024
+CHUNK_BYTES = 16 * 1024
 MAX_CHUNK_BYTES = 48 * 1024
 MAX_CHUNKS = 2**24
 MAX_FETCH_CHUNKS = 32
@@ -97,6 +99,10 @@ class CrowdOffer(Offer, frozen=True):
     askers: Annotated[tuple[Id, ...], Meta(max_length=MAX_ASKERS)] = ()
 
 
+def asker_tag(device: str) -> bytes:
+    return blake3(device.encode()).digest(6)
+
+
 class Status(Struct, frozen=True, array_like=True):
     """The content that a device holds, and the highest head that it has seen.
 
@@ -128,6 +134,14 @@ class Fetch(Struct, frozen=True, array_like=True):
     base: _Base
     version: _Version
     indexes: Annotated[tuple[_Index, ...], Meta(max_length=MAX_FETCH_CHUNKS)]
+
+
+class Package(NamedTuple):
+    """One whole upload."""
+
+    id: bytes
+    version: int  # of the release that it came from
+    data: bytes
 
 
 class Piece(Struct, frozen=True, array_like=True):

@@ -6,34 +6,26 @@ import os
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
+from random import SystemRandom
 from typing import Any, Self
 
 from edge_pulse.bundle.gates import GATES_FILE, Gates
 from edge_pulse.bundle.precision import Precision
 from edge_pulse.bundle.release import Release, pack, unpack
-from edge_pulse.catalogue.audit import operator
-from edge_pulse.catalogue.cache import ContentCache
-from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.releases import Catalogue, History
 from edge_pulse.codec import DEFAULT_MAX_BYTES, TensorSet
 from edge_pulse.codec.gpu import Mirror
-from edge_pulse.codec.threads import Background, usable_threads
-from edge_pulse.disk import FileLock, make_folder
-from edge_pulse.errors import EdgePulseError, StoreError
+from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
-from edge_pulse.keys.folders import Folder, load_publisher, path_of
+from edge_pulse.keys.folders import Folder, path_of
 from edge_pulse.limits import require_positive
 from edge_pulse.mqtt.broker import Brokers, endpoints_of
-from edge_pulse.names import DEFAULT_CHANNEL, checked_name, escaped
-from edge_pulse.protocol.messages import LEAST_CHUNK_BYTES, MAX_CHUNK_BYTES
-from edge_pulse.protocol.publisher.sender import CHUNK_BYTES
-from edge_pulse.publishing.service import POLL_S, Service
+from edge_pulse.mqtt.connection import Connection
+from edge_pulse.names import DEFAULT_CHANNEL, checked_name
+from edge_pulse.protocol.messages import CHUNK_BYTES, LEAST_CHUNK_BYTES, MAX_CHUNK_BYTES
+from edge_pulse.publishing.core import LINGER_S, POLL_S, PublisherCore
 from edge_pulse.worker import Worker
-
-LINGER_S = 10.0
 
 
 @dataclass(frozen=True)
@@ -48,7 +40,8 @@ class Publisher:
 
     `precision` is "exact", or "bf16" or "fp16" to round a copy of the weights. `keep_exact` and
     `allow_infinite` take tensor names or shell patterns. A device that is further behind than
-    `history` releases, or `history_bytes` of them, gets a snapshot. `keep_gpu_copy` spends GPU
+    `history` releases, or `history_bytes` of them, gets a snapshot. Once given, those two hold for
+    every publisher of the channel; at first they are 64 and 1 GiB. `keep_gpu_copy` spends GPU
     memory on one copy of the published CUDA tensors, so that only their changes cross to the host.
     """
 
@@ -61,8 +54,8 @@ class Publisher:
         precision: str = "exact",
         keep_exact: Iterable[str] = (),
         allow_infinite: Iterable[str] = (),
-        history: int = History.releases,
-        history_bytes: int = History.max_bytes,
+        history: int | None = None,
+        history_bytes: int | None = None,
         max_release_bytes: int = DEFAULT_MAX_BYTES,
         chunk_bytes: int = CHUNK_BYTES,
         keep_gpu_copy: bool = True,
@@ -71,41 +64,35 @@ class Publisher:
             raise EdgePulseError(
                 f"chunk_bytes is {chunk_bytes!r}; use {LEAST_CHUNK_BYTES} to {MAX_CHUNK_BYTES}"
             )
-        require_positive(
-            history=history, history_bytes=history_bytes, max_release_bytes=max_release_bytes
-        )
+        given = {"history": history, "history_bytes": history_bytes}
+        retention = {name: value for name, value in given.items() if value is not None}
+        require_positive(**retention, max_release_bytes=max_release_bytes)
         self._precision = Precision(precision, keep_exact, allow_infinite)
         self._mirror = Mirror(keep_gpu_copy)
-        self._max_release_bytes, self._chunk_bytes = max_release_bytes, int(chunk_bytes)
+        self._max_release_bytes = max_release_bytes
         self._channel, self._endpoints = checked_name("channel", channel), endpoints_of(broker)
         self._addresses = ",".join(endpoint.name for endpoint in self._endpoints)
-        self._folder = folder = path_of(fleet)
-        load_publisher(folder)  # fail now, not when the lease comes free
         self._lock = threading.RLock()
         self._is_closed = self._is_in_use = self._close_wanted = False
         self._pid = os.getpid()
-        self._service: Service | None = None
-        self._flush_wanted, self._flushed = False, threading.Event()
-
-        with ExitStack() as resources:
-            kept, contents = History(int(history), int(history_bytes)), ContentCache()
-
-            def catalogue() -> Catalogue:
-                database = Database.open(folder)
-                resources.callback(database.close)
-                return Catalogue(database, self._channel, kept, contents, time.time, operator())
-
-            # One each, so that a long publish does not stop the sending.
-            self._catalogue, self._sent_catalogue = catalogue(), catalogue()
-            self._lease = _lease_of(folder, self._channel)
-            resources.callback(self._lease.close)
-            self._take_lease()
-            self._resources = resources.pop_all()
+        self._core = PublisherCore(
+            time.monotonic(),
+            path_of(fleet),
+            self._channel,
+            SystemRandom(),
+            time.time,
+            holder=f"{self._pid} {self._addresses}",
+            chunk_bytes=int(chunk_bytes),
+            history=None if history is None else max(int(history), 1),
+            history_bytes=None if history_bytes is None else max(int(history_bytes), 1),
+        )
+        if self._core.service is None:
+            self._report_standby()
+        self._connection: Connection | None = None  # only the holder of the lease needs one
+        self._is_leaving, self._has_left = threading.Event(), threading.Event()
         self._worker = Worker("edge-pulse publisher", self._turn)
         self._worker.start()
         atexit.register(self.close)  # or a script's last release would stay on its disk
-        if self._service is None:
-            self._report_standby()
 
     def __enter__(self) -> Self:
         return self
@@ -135,7 +122,7 @@ class Publisher:
                 "raise max_release_bytes here and on the devices"
             )
         with self._in_use():
-            entry = self._catalogue.add(lambda previous: _hashed_copy(packed, previous))
+            entry = self._core.add(packed)
         self._wake()
         return Receipt(entry.version, entry.digest.hex(), entry.patch_bytes)
 
@@ -143,7 +130,7 @@ class Publisher:
     def latest(self) -> Release | None:
         """The channel's newest release, as devices will hold it."""
         with self._in_use():
-            newest = self._catalogue.newest_content()
+            newest = self._core.releases.newest_content()
         return unpack(newest[0].version, TensorSet.copy_of(newest[1])) if newest else None
 
     def close(self) -> None:
@@ -160,9 +147,11 @@ class Publisher:
             self._linger()
         finally:
             self._worker.stop(self._wake)
-            if self._service:
-                self._service.close()
-            self._resources.close()
+            if self._connection:
+                self._connection.close()
+            for notice in () if self._has_left.is_set() else self._core.give_up():
+                emit(notice.event, notice.message, notice.level, **notice.fields)
+            self._core.close()
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -186,7 +175,7 @@ class Publisher:
             self.close()
 
     def _report_standby(self) -> None:
-        pid, _, broker = self._lease.holder.partition(" ")
+        pid, _, broker = self._core.lease.holder.partition(" ")
         message = f"process {pid} sends channel {self._channel!r}, including what is published here"
         if not broker or set(broker.split(",")) & set(self._addresses.split(",")):
             emit("standby", message)
@@ -195,56 +184,28 @@ class Publisher:
             emit("standby", f"{message}, {remedy}", logging.WARNING)
 
     def _linger(self) -> None:
-        if self._service is None:
-            return
-        connection = self._service.connection
-        self._flush_wanted = True
-        connection.wake()
+        self._is_leaving.set()
+        self._wake()
         give_up_at = time.monotonic() + LINGER_S
-        while not self._flushed.wait(0.02):
-            if connection.problem or time.monotonic() > give_up_at:
-                with suppress(StoreError):
-                    if newest := self._catalogue.newest():
-                        message = (
-                            f"version {newest.version} is stored but may not have been sent; "
-                            "devices will get it from `edge-pulse serve` or any Publisher"
-                        )
-                        emit("unsent", message, logging.WARNING, version=newest.version)
+        while not self._has_left.wait(0.02) and time.monotonic() < give_up_at:
+            if self._connection and self._connection.problem:
                 return
 
     def _wake(self) -> None:
-        if self._service:
-            self._service.connection.wake()
-
-    def _take_lease(self) -> None:
-        if self._lease.acquire(holder=f"{self._pid} {self._addresses}"):
-            self._service = Service(
-                self._folder, self._sent_catalogue, self._endpoints, self._chunk_bytes
-            )
+        if self._connection:
+            self._connection.wake()
 
     def _turn(self) -> None:
-        if self._service is None:
-            if not self._worker.stopping.wait(POLL_S):
-                self._take_lease()
-            return
-        self._service.turn()
-        if self._flush_wanted and self._service.finish():
-            self._flushed.set()
-
-
-def _hashed_copy(tensors: Mapping[str, object], previous: TensorSet) -> TensorSet:
-    content = TensorSet.copy_of(tensors, like=previous)
-    with Background(usable_threads()) as background:
-        content.start_hashing(background)
-        background.finish()
-    return content
-
-
-def _lease_of(folder: Path, channel: str) -> FileLock:
-    try:
-        make_folder(folder / "leases")
-        return FileLock(folder / "leases" / escaped(channel))
-    except OSError as error:
-        raise StoreError(
-            f"cannot write in {folder} ({error.strerror}); it must be writable by this user"
-        ) from error
+        core, connection = self._core, self._connection
+        is_flushed = connection is not None and connection.is_flushed
+        if self._is_leaving.is_set() and core.leave(time.monotonic(), is_flushed):
+            self._has_left.set()
+            self._worker.stopping.wait()
+        elif (service := core.serve(time.monotonic())) is None:
+            self._is_leaving.wait(POLL_S)
+        elif connection is None:
+            self._connection = Connection(self._endpoints, f"ep-{core.fleet_id}-publisher")
+        else:
+            due_in_s = service.deadline(connection.room) - time.monotonic()
+            connection.deliver(service, min(due_in_s, POLL_S))
+            connection.perform(service.poll(time.monotonic(), connection.room))

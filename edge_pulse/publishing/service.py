@@ -1,130 +1,141 @@
-"""What the holder of a channel's lease does: send, hear reports, roll out, and follow the keys."""
+"""What the holder of a channel's lease does: send, store reports, roll out, and follow the keys."""
 
 import logging
-import time
-from contextlib import ExitStack, suppress
 from functools import partial
+from math import inf
 from pathlib import Path
-from random import SystemRandom
+from random import Random
 
-from edge_pulse.catalogue.channel import Steering
-from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.releases import Catalogue
-from edge_pulse.catalogue.reports import REPORTS, ReportWriter
+from edge_pulse.catalogue.channel import Channel
+from edge_pulse.catalogue.report_writer import ReportWriter, SetAside
 from edge_pulse.errors import EdgePulseError, StoreError
-from edge_pulse.events import emit
-from edge_pulse.keys.folders import enrolled_names, load_publisher
-from edge_pulse.keys.rotation import adopt_trust_list, trust_stamp
-from edge_pulse.mqtt.broker import Endpoint
-from edge_pulse.mqtt.connection import Connection
-from edge_pulse.protocol.actions import Publish
-from edge_pulse.protocol.publisher.plan import Entry
+from edge_pulse.events import Repeats
+from edge_pulse.keys.folders import enrolled_names, load_publisher, trust_stamp
+from edge_pulse.keys.rotation import adopt_trust_list
+from edge_pulse.protocol.actions import Action, Notice, Publish
 from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.rollouts.engine import Engine
-from edge_pulse.trust.credentials import PublisherIdentity
 
-POLL_S = 0.1  # how soon another process's release, pin or change of keys is picked up
 _CHORES_S = 0.25
 _ROLLOUTS_S = 1.0
 _RETRY_CHORES_S = 30.0
+_RETRY_KEYS_S = 2.0
 
 
 class Service:
-    """One thread calls `turn`."""
+    """A state machine like the Sender that it wraps. It notices changes to the folder in `poll`."""
 
     def __init__(
-        self, folder: Path, catalogue: Catalogue, endpoints: tuple[Endpoint, ...], chunk_bytes: int
+        self,
+        now: float,
+        folder: Path,
+        channel: Channel,
+        reports: ReportWriter,
+        rng: Random,
+        chunk_bytes: int,
+        is_takeover: bool,
     ) -> None:
-        self._folder, self._channel, self._chunk_bytes = folder, catalogue.channel, chunk_bytes
-        self._steering, self._chores_at = Steering(catalogue), 0.0
-        with ExitStack() as resources:
-            reports = Database.open(folder, REPORTS)
-            resources.callback(reports.close)
-            self._ledger = ReportWriter(reports, self._channel, time.time)
-            self._rollouts = Engine(self._steering, reports, partial(enrolled_names, folder))
-            self._rollouts_at = 0.0
-            self._stamp, identity = trust_stamp(folder), load_publisher(folder)
-            self._sender = self._new_sender(identity, pushed=self._steering.plan().channel)
-            self.connection = Connection(endpoints, f"ep-{identity.fleet.id}-publisher")
-            self._resources = resources.pop_all()
+        self._folder, self._channel, self._reports = folder, channel, reports
+        self._rng, self._chunk_bytes = rng, chunk_bytes
+        self._rollouts = Engine(channel, reports, partial(enrolled_names, folder))
+        self._rollouts_at, self._keys_at = now + _CHORES_S, -inf
+        self._is_online = self._is_staged = False
+        self._key_errors = Repeats()
+        self._notices: list[Action] = []
+        # The last holder may have gone before it sent the newest release.
+        self._load_keys(must_be_fetched=is_takeover)
+        self._do_chores(now)  # the stored reports must be known before a new one arrives
 
-    def turn(self) -> None:
-        self._follow_trust()
-        connection, sender = self.connection, self._sender
-        due_in_s = sender.deadline - time.monotonic() if connection.room else POLL_S
-        connection.deliver(sender, min(due_in_s, POLL_S))
-        actions = sender.poll(time.monotonic(), connection.room)
-        if trust_stamp(self._folder) != self._stamp:
+    def connected(self, now: float) -> None:
+        self._is_online = True
+        self.sender.connected(now)
+
+    def disconnected(self) -> None:
+        self._is_online = False
+        self.sender.disconnected()
+
+    def receive(self, now: float, topic: str, payload: bytes) -> None:
+        self.sender.receive(now, topic, payload)
+
+    def poll(self, now: float, room: int) -> list[Action]:
+        """Return what to do, with at most `room` messages to publish."""
+        if not self._has_current_keys and now >= self._keys_at:
+            self._follow_keys(now)
+        actions = self.sender.poll(now, room)
+        if not self._has_current_keys:
             # A release published after a revocation must never leave under the old key.
             actions = [action for action in actions if not isinstance(action, Publish)]
-        connection.perform(actions)
-        if time.monotonic() >= self._chores_at:
-            self._do_chores()
+        if now >= self._chores_at:
+            self._do_chores(now)
+        notices, self._notices = self._notices, []
+        return notices + actions
 
-    def finish(self) -> bool:
+    def deadline(self, room: int) -> float:
+        """When to `poll` next, if nothing arrives and the folder does not change before."""
+        chores_at = max(self._chores_at, self._rollouts_at if self._is_staged else inf)
+        return min(
+            self.sender.deadline if room else inf,
+            self._chores_at if self._reports.has_unsaved else chores_at,
+            inf if self._has_current_keys else self._keys_at,
+        )
+
+    def finish(self, now: float) -> bool:
         """Return whether the channel's release has been handed over."""
-        is_current = trust_stamp(self._folder) == self._stamp
-        return is_current and self._sender.finish(time.monotonic()) and self.connection.is_flushed
+        return self._has_current_keys and self.sender.finish(now)
 
-    def close(self) -> None:
-        self.connection.close()
-        with suppress(StoreError):
-            self._ledger.save()
-        self._resources.close()
+    @property
+    def _has_current_keys(self) -> bool:
+        return trust_stamp(self._folder) == self._stamp
 
-    def _follow_trust(self) -> None:
-        """Until the new keys load, this raises, and nothing is sent."""
-        stamp = trust_stamp(self._folder)
-        if stamp == self._stamp:
-            return
-        try:
-            identity = load_publisher(self._folder)
-        except StoreError:
-            # After a restore, the rest of a device's trust lists may still be on their way.
-            self.connection.deliver(self._sender, 0)
-            self._sender.disconnected()
-            raise
-        self._sender = self._new_sender(identity, self._steering.plan().channel, is_new_epoch=True)
-        self._stamp = stamp
-        self.connection.introduce_again()
-        epoch = identity.fleet.trust.epoch
-        emit(
-            "trust_changed",
-            f"the fleet's keys have changed; now at trust epoch {epoch}",
-            epoch=epoch,
-        )
-
-    def _new_sender(
-        self, identity: PublisherIdentity, pushed: Entry | None, is_new_epoch: bool = False
-    ) -> Sender:
-        return Sender(
+    def _load_keys(self, must_be_fetched: bool) -> None:
+        stamp, identity = trust_stamp(self._folder), load_publisher(self._folder)
+        self.sender = Sender(
             identity,
+            self._channel.name,
             self._channel,
-            self._steering,
-            self._ledger,
-            SystemRandom(),
-            pushed=pushed,
-            must_be_fetched=is_new_epoch,
+            self._reports,
+            self._rng,
+            pushed=self._channel.plan().channel,
+            must_be_fetched=must_be_fetched,
             chunk_bytes=self._chunk_bytes,
-            adopt_trust=partial(_adopt, self._folder),
+            adopt_trust=self._adopt,
         )
+        self._stamp, self._epoch = stamp, identity.fleet.trust.epoch
 
-    def _do_chores(self) -> None:
-        self._chores_at = time.monotonic() + _CHORES_S
+    def _follow_keys(self, now: float) -> None:
         try:
-            self._ledger.save()
-            if time.monotonic() >= self._rollouts_at:
-                self._rollouts_at = time.monotonic() + _ROLLOUTS_S
-                self._rollouts.turn(time.time(), is_connected=not self.connection.problem)
+            self._load_keys(must_be_fetched=True)
+        except StoreError as error:
+            # The old Sender only listens now: after a restore, more trust lists may be coming.
+            self.sender.disconnected()
+            self._keys_at = now + _RETRY_KEYS_S
+            if message := self._key_errors.wording(now, str(error)):
+                self._notices.append(Notice("store_error", message, logging.ERROR))
+            return
+        if self._is_online:
+            self.sender.connected(now)
+        message = f"the fleet's keys have changed; now at trust epoch {self._epoch}"
+        self._notices.append(Notice("trust_changed", message, logging.INFO, {"epoch": self._epoch}))
+
+    def _adopt(self, signed_list: bytes) -> None:
+        if adopt_trust_list(self._folder, signed_list):
+            message = (
+                "a device has a later trust list than this fleet folder, which is expected after a "
+                "restore from a backup; adopted it, with its revocations"
+            )
+            self._notices.append(Notice("foreign_trust", message))
+
+    def _do_chores(self, now: float) -> None:
+        self._chores_at = now + _CHORES_S
+        try:
+            self._reports.save()
+            self._is_staged = self._channel.rollouts.is_staged()
+            if now >= self._rollouts_at:
+                self._rollouts_at = now + _ROLLOUTS_S
+                wall_time = self._channel.catalogue.wall_clock()
+                self._notices += self._rollouts.turn(wall_time, self._is_online)
+        except SetAside as error:
+            self._notices.append(Notice("reports_damaged", str(error)))
         except EdgePulseError as error:
             self._chores_at += _RETRY_CHORES_S  # releases must still go out
-            emit("store_error", str(error), logging.ERROR)
-
-
-def _adopt(folder: Path, signed_list: bytes) -> None:
-    if adopt_trust_list(folder, signed_list):
-        message = (
-            "a device has a later trust list than this fleet folder, which is expected after a "
-            "restore from a backup; adopted it, with its revocations"
-        )
-        emit("foreign_trust", message, logging.WARNING)
+            self._notices.append(Notice("store_error", str(error), logging.ERROR))

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from random import SystemRandom
 from typing import Self
 
-from edge_pulse.keys.folders import Folder, load_publisher, path_of
-from edge_pulse.keys.rotation import trust_stamp
+from edge_pulse.keys.folders import Folder, load_publisher, path_of, trust_stamp
 from edge_pulse.mqtt.broker import Brokers, endpoints_of
 from edge_pulse.mqtt.connection import Connection
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name
-from edge_pulse.protocol.device.uploader import Gatherer, Package
+from edge_pulse.protocol.messages import Package
+from edge_pulse.protocol.publisher.gatherer import Gatherer
 from edge_pulse.trust.credentials import PublisherIdentity
 from edge_pulse.worker import Worker
 

@@ -1,116 +1,99 @@
-"""What an operator does to a channel's rollouts. Each call returns what happened, in words."""
+"""What an operator does to a channel's rollouts. Each returns what happened, in words.
+
+Call them within `Channel.change`.
+"""
 
 import msgspec
 
-from edge_pulse.catalogue.channel import Change, Steering, group_members
-from edge_pulse.catalogue.rollouts import RolloutProgress, recent_rollouts
+from edge_pulse.catalogue.channel import Channel
+from edge_pulse.catalogue.rollouts import Eligibility, RolloutProgress, Settings, State
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.rollouts.eligibility import Mark, bar, enact, make_stable, mark_of, set_mark
-from edge_pulse.rollouts.settings import Settings
+from edge_pulse.rollouts.eligibility import enact, make_stable
 from edge_pulse.rollouts.stages import ended
 
 
-class Controls:
-    def __init__(self, steering: Steering, who: str) -> None:
-        self._steering, self._who = steering, who
-        self._channel, self._clock = steering.catalogue.channel, steering.catalogue.wall_clock
+def enable(channel: Channel, who: str, settings: Settings) -> str:
+    group = settings.canary_group
+    if group is not None and not channel.catalogue.groups().get(group):
+        raise EdgePulseError(f"there is no group {group!r}; make it with edge-pulse group")
+    was_staged, rule, running = channel.rollouts.is_staged(), channel.rule(), channel.running()
+    channel.rollouts.stage(settings)
+    if running and not was_staged:
+        # What an operator has rolled back from stays behind.
+        settled = rule.newest_version if rule and rule.kind == "stable" else running.origin
+        make_stable(channel, running, settled)
+    channel.audit(who, "rollout_enabled", detail=msgspec.json.encode(settings).decode())
+    if was_staged:
+        return "Changed the settings, also for a rollout that is under way."
+    stable = f"Version {running.origin} is" if running else "The first release will be"
+    return f"{stable} the stable release. Later ones go to canaries first."
 
-    def enable(self, settings: Settings) -> str:
-        text = msgspec.json.encode(settings).decode()
-        with self._steering.changing() as change:
-            group = settings.canary_group
-            if group is not None and group not in group_members(change.sql):
-                raise EdgePulseError(f"there is no group {group!r}; make it with edge-pulse group")
-            was_staged = self._steering.is_staged(change.sql)
-            rule, running = change.channel_rule(), change.channel_content()
-            change.sql.execute("INSERT OR REPLACE INTO staged VALUES (?, ?)", (self._channel, text))
-            if running and not was_staged:
-                # What an operator has rolled back from stays behind.
-                settled = rule.newest_version if rule and rule.kind == "stable" else running.origin
-                make_stable(change, self._channel, running, settled)
-            change.audit(self._who, "rollout_enabled", detail=text)
-        if was_staged:
-            return "Changed the settings, also for a rollout that is under way."
-        stable = f"Version {running.origin} is" if running else "The first release will be"
-        return f"{stable} the stable release. Later ones go to canaries first."
 
-    def disable(self) -> str:
-        with self._steering.changing() as change:
-            self._require_staged(change)
-            if rollout := self._open_rollout(change):
-                self._abort(change, rollout, f"{self._who} disabled rollouts")
-            running, newest = change.channel_content(), change.newest_content()
-            if running and not change.channel_rule():
-                change.assign("stable", [""], running)
-            # Or a release that failed, or was never tried, would now go to everyone.
-            change.sql.execute(
-                "UPDATE rules SET newest_version = ? WHERE channel = ? AND kind = 'stable'",
-                (newest.origin if newest else 0, self._channel),
-            )
-            for table in ("staged", "rollout_marks"):
-                change.sql.execute(f"DELETE FROM {table} WHERE channel = ?", (self._channel,))
-            change.audit(self._who, "rollout_disabled")
-        stays = f"The channel stays on version {running.origin}. " if running else ""
-        return f"{stays}The next release goes to every device at once."
+def disable(channel: Channel, who: str) -> str:
+    _require_staged(channel)
+    if rollout := channel.rollouts.under_way():
+        _end(channel, who, rollout, "aborted", "disabled rollouts")
+    running = channel.running()
+    if running and not channel.rule():
+        channel.assign("stable", [""], running)
+    # Or a release that failed, or was never tried, would now go to everyone.
+    channel.hold_stable_until_next_release()
+    channel.rollouts.unstage()
+    channel.audit(who, "rollout_disabled")
+    stays = f"The channel stays on version {running.origin}. " if running else ""
+    return f"{stays}The next release goes to every device at once."
 
-    def promote(self) -> str:
-        with self._steering.changing() as change:
-            rollout = self._require_open(change)
-            if any(rule.kind == "channel" for rule in change.rules()):
-                raise EdgePulseError("the channel is pinned; run edge-pulse unpin first")
-            reason = f"{self._who} promoted it"
-            enact(change, self._channel, ended(rollout, "promoted", reason, self._clock()))
-            change.audit(self._who, "rollout_promoted", version=rollout.candidate)
-        return f"Version {rollout.candidate} is the stable release, for every unpinned device."
 
-    def abort(self) -> str:
-        with self._steering.changing() as change:
-            rollout = self._require_open(change)
-            self._abort(change, rollout, f"{self._who} aborted it")
-        return f"Version {rollout.candidate} is withdrawn. Canaries return to {rollout.baseline}."
+def promote(channel: Channel, who: str) -> str:
+    rollout = _require_under_way(channel)
+    if channel.rules("channel"):
+        raise EdgePulseError("the channel is pinned; run edge-pulse unpin first")
+    _end(channel, who, rollout, "promoted", "promoted it")
+    return f"Version {rollout.candidate} is the stable release, for every unpinned device."
 
-    def retry(self) -> str:
-        with self._steering.changing() as change:
-            self._require_staged(change)
-            if rollout := self._open_rollout(change):
-                raise EdgePulseError(
-                    f"version {rollout.candidate} is being rolled out; wait, or abort it first"
-                )
-            newest = change.newest_content()
-            stable = next((rule for rule in change.rules() if rule.kind == "stable"), None)
-            if not (newest and stable) or newest.digest == stable.digest:
-                raise EdgePulseError("no release is newer than the stable one; publish one")
-            mark = mark_of(change.sql, self._channel)
-            if mark and stable.origin < mark.origin:  # a rollback that no engine has seen yet
-                bar(change.sql, self._channel, mark.digest)
-            change.sql.execute(
-                "DELETE FROM rollout_bars WHERE channel = ? AND digest = ?",
-                (self._channel, newest.digest),
-            )
-            set_mark(change.sql, self._channel, Mark(stable.origin, stable.digest, stable.origin))
-            change.audit(self._who, "rollout_retried", version=newest.origin)
-        return f"Version {newest.origin} will be tried on canaries."
 
-    def _abort(self, change: Change, rollout: RolloutProgress, reason: str) -> None:
-        enact(change, self._channel, ended(rollout, "aborted", reason, self._clock()))
-        change.audit(self._who, "rollout_aborted", version=rollout.candidate)
+def abort(channel: Channel, who: str) -> str:
+    rollout = _require_under_way(channel)
+    _end(channel, who, rollout, "aborted", "aborted it")
+    return f"Version {rollout.candidate} is withdrawn. Canaries return to {rollout.baseline}."
 
-    def _open_rollout(self, change: Change) -> RolloutProgress | None:
-        return next((r for r in recent_rollouts(change.sql, self._channel, 1) if r.is_open), None)
 
-    def _require_open(self, change: Change) -> RolloutProgress:
-        self._require_staged(change)
-        rollout = self._open_rollout(change)
-        if rollout is None:
-            raise EdgePulseError(
-                f"no rollout is under way on channel {self._channel!r}; see edge-pulse rollout "
-                "status, or try the newest release again with edge-pulse rollout retry"
-            )
+def retry(channel: Channel, who: str) -> str:
+    _require_staged(channel)
+    if rollout := channel.rollouts.under_way():
+        raise EdgePulseError(
+            f"version {rollout.candidate} is being rolled out; wait, or abort it first"
+        )
+    newest, stable = channel.newest(), next(iter(channel.rules("stable")), None)
+    if not (newest and stable) or newest.digest == stable.digest:
+        raise EdgePulseError("no release is newer than the stable one; publish one")
+    eligibility = channel.rollouts.eligibility()
+    if eligibility and stable.origin < eligibility.origin:  # a rollback that no engine has seen yet
+        channel.rollouts.withdraw(eligibility.digest)
+    channel.rollouts.reinstate(newest.digest)
+    channel.rollouts.set_eligibility(Eligibility(*stable.content, stable.origin))
+    channel.audit(who, "rollout_retried", version=newest.origin)
+    return f"Version {newest.origin} will be tried on canaries."
+
+
+def _end(channel: Channel, who: str, rollout: RolloutProgress, state: State, did: str) -> None:
+    enact(channel, ended(rollout, state, f"{who} {did}", channel.catalogue.wall_clock()))
+    channel.audit(who, f"rollout_{state}", version=rollout.candidate)
+
+
+def _require_under_way(channel: Channel) -> RolloutProgress:
+    _require_staged(channel)
+    if rollout := channel.rollouts.under_way():
         return rollout
+    raise EdgePulseError(
+        f"no rollout is under way on channel {channel.name!r}; see edge-pulse rollout status, or "
+        "try the newest release again with edge-pulse rollout retry"
+    )
 
-    def _require_staged(self, change: Change) -> None:
-        if not self._steering.is_staged(change.sql):
-            raise EdgePulseError(
-                f"channel {self._channel!r} has no staged rollouts; check --channel, or turn them "
-                "on with edge-pulse rollout enable"
-            )
+
+def _require_staged(channel: Channel) -> None:
+    if not channel.rollouts.is_staged():
+        raise EdgePulseError(
+            f"channel {channel.name!r} has no staged rollouts; check --channel, or turn them on "
+            "with edge-pulse rollout enable"
+        )

@@ -2,18 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from sqlite3 import Connection
 
-import msgspec
-
+from edge_pulse.catalogue.reports import Reports
 from edge_pulse.catalogue.rollouts import RolloutProgress
 from edge_pulse.protocol.reports import tag_of
 from edge_pulse.rollouts.comparison import Sample
 
 SILENT_AFTER_S = 180.0  # an idle device reports every minute
-
-_Device = tuple[str, int, float, float | None, str | None]
-_Tally = tuple[str, int, float, float, int]
 
 
 @dataclass
@@ -50,42 +45,28 @@ class Evidence:
 
 
 def read_evidence(
-    reports: Connection,
-    channel: str,
+    reports: Reports,
     rollout: RolloutProgress,
     enrolled: Collection[str],
     pinned: Collection[str],
     now: float,
 ) -> Evidence:
     evidence, tag = Evidence(), tag_of(rollout.candidate_digest)
-    found = reports.execute(
-        "SELECT name, is_online AND NOT is_stale, seen_at, CASE WHEN active_tag = ?2 THEN "
-        "(SELECT at FROM events WHERE channel = ?1 AND device = name ORDER BY id DESC LIMIT 1) "
-        "END, CASE WHEN rejected_tag = ?2 THEN rejection END FROM devices WHERE channel = ?1",
-        (channel, tag),
-    )
-    for name, is_well, seen_at, since, rejection in msgspec.convert(
-        found.fetchall(), list[_Device]
-    ):
-        if name in enrolled and rejection is not None:
-            evidence.rejections[name] = rejection
+    for device in reports.devices():
+        name, quiet_s = device.name, now - device.seen_at
+        if name in enrolled and device.rejected_tag == tag and device.rejection is not None:
+            evidence.rejections[name] = device.rejection
         if name in enrolled and name not in pinned:
-            evidence.quiet_s[name] = now - seen_at
-            if is_well and now - seen_at < SILENT_AFTER_S:
+            evidence.quiet_s[name] = quiet_s
+            if device.is_online and not device.is_stale and quiet_s < SILENT_AFTER_S:
                 evidence.live.add(name)
-            if since is not None:
-                evidence.served_s[name] = seen_at - since
+            if device.active_tag == tag and device.last_event_at is not None:
+                evidence.served_s[name] = device.seen_at - device.last_event_at
     for episodes, digest in (
         (evidence.baseline, rollout.baseline_digest),
         (evidence.candidate, rollout.candidate_digest),
     ):
-        found = reports.execute(
-            "SELECT device, episodes, mean_return, squared_deviations, falls FROM tallies "
-            "INDEXED BY tallies_by_content "
-            "WHERE channel = ? AND tag = ? AND NOT is_mixed AND episodes > 0",
-            (channel, tag_of(digest)),
-        )
-        for name, count, mean, deviations, falls in msgspec.convert(found.fetchall(), list[_Tally]):
+        for name, count, mean, deviations, falls in reports.totals_of(tag_of(digest)):
             if name in enrolled:
                 episodes.add(name, Sample(count, mean, deviations), falls)
     return evidence

@@ -7,10 +7,9 @@ from math import ceil
 
 from msgspec.structs import replace
 
-from edge_pulse.catalogue.rollouts import Canary, Figures, RolloutProgress, State
+from edge_pulse.catalogue.rollouts import Canary, Figures, RolloutProgress, Settings, State
 from edge_pulse.rollouts.comparison import Baseline, log_odds_needed
 from edge_pulse.rollouts.evidence import SILENT_AFTER_S, Evidence
-from edge_pulse.rollouts.settings import Settings
 
 _EPISODES_PER_WITNESS = 5
 _PATIENCE = 0.25  # of the timeout: for a sharper baseline, or for a canary to show anything

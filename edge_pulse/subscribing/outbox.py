@@ -1,6 +1,7 @@
 """A device's uploads that the cloud does not have yet. When it is full, the oldest make way.
 
-Nothing here is synced: experience is cheaper to lose in a power cut than flash is to wear.
+Nothing here is synced: experience is cheaper to lose in a power cut than flash is to wear. An
+upload that cannot be written waits in memory, within the same bounds.
 """
 
 import re
@@ -12,8 +13,8 @@ import msgspec
 
 from edge_pulse.disk import Disk
 from edge_pulse.errors import MessageError
-from edge_pulse.protocol.device.uploader import Package
-from edge_pulse.subscribing.records import header_for, read_record
+from edge_pulse.protocol.messages import Package
+from edge_pulse.subscribing.records import header_for, whole_records
 from edge_pulse.trust.credentials import unpack
 
 MAX_OUTBOX_BYTES = 64 * 2**20
@@ -22,7 +23,7 @@ _FILE_NAME = re.compile(r"upload-(\d{1,18})-([0-9a-f]{24})-(\d{1,10})", re.ASCII
 
 
 class Outbox:
-    """Any thread may `add`. One thread makes the other calls."""
+    """Any thread may `add` and `make_room`. One thread makes the other calls."""
 
     def __init__(self, disk: Disk, max_bytes: int) -> None:
         self._disk, self._max_bytes, self._lock = disk, max_bytes, threading.Lock()
@@ -34,7 +35,8 @@ class Outbox:
         self._files = OrderedDict((bytes.fromhex(m[2]), (m[0], int(m[3]))) for m in found)
         self._bytes = sum(size for _, size in self._files.values())
         self._serial = int(found[-1][1]) if found else 0
-        self._unstorable: Package | None = None
+        self._in_memory: dict[bytes, Package] = {}
+        self._room_wanted = 0
         self.sent = self.lost = 0
 
     def add(self, package: Package) -> None:
@@ -48,52 +50,66 @@ class Outbox:
                 self.lost += 1
             self._unwritten.append(package)
 
-    def write(self) -> None:
+    def make_room(self, size: int) -> None:
+        """Releases and keys need a full disk more. The next `write` frees this much, if it can."""
+        self._room_wanted = size
+
+    def write(self) -> OSError | None:
+        """Return what kept an upload from the disk, if anything did."""
         with self._lock:
             packages, self._unwritten = self._unwritten, deque()
             self._unwritten_bytes = 0
-        for package in packages:
-            self._write(package)
+            wanted, self._room_wanted = self._room_wanted, 0
+        for package_id in list(self._files) if wanted else ():
+            if wanted > 0 and package_id not in self._in_memory:
+                wanted -= self._lose(package_id)
+        errors = [error for package in packages if (error := self._write(package))]
+        return errors[-1] if errors else None
 
     def newest(self) -> Package | None:
         """Newest first, since a learner has least use for the oldest."""
-        package, self._unstorable = self._unstorable, None
-        while package is None and self._files:
-            package_id = next(reversed(self._files))
+        for package_id, (name, _) in reversed(list(self._files.items())):
             try:
-                record = read_record(self._disk, self._files[package_id][0])
-                package = unpack(Package, record or b"")
-            except MessageError:
-                self._remove(package_id)
-                self.lost += 1
-        return package
+                return self._in_memory.get(package_id) or unpack(
+                    Package, next(whole_records(self._disk.read(name)), b"")
+                )
+            except (MessageError, FileNotFoundError):
+                self._lose(package_id)
+            except OSError:
+                continue  # it may be readable later
+        return None
 
     def done(self, package_id: bytes) -> None:
         self.sent += 1
         self._remove(package_id)
 
-    def _remove(self, package_id: bytes) -> None:
-        if package_id in self._files:
-            name, size = self._files.pop(package_id)
-            self._bytes -= size
+    def _lose(self, package_id: bytes) -> int:
+        self.lost += 1
+        return self._remove(package_id)
+
+    def _remove(self, package_id: bytes) -> int:
+        name, size = self._files.pop(package_id, ("", 0))
+        self._bytes -= size
+        if name and not self._in_memory.pop(package_id, None):
             with suppress(OSError):
                 self._disk.remove(name)
+        return size
 
-    def _write(self, package: Package) -> None:
+    def _write(self, package: Package) -> OSError | None:
         payload, self._serial = msgspec.msgpack.encode(package), self._serial + 1
         record = header_for(payload) + payload
         while self._files and (
             self._bytes + len(record) > self._max_bytes or len(self._files) >= MAX_PACKAGES
         ):
-            self._remove(next(iter(self._files)))
-            self.lost += 1
+            self._lose(next(iter(self._files)))
         name = f"upload-{self._serial}-{package.id.hex()}-{len(record)}"
         self._files[package.id] = name, len(record)
         self._bytes += len(record)
         try:
             self._disk.append(name, record)
-        except OSError:  # releases need the room more
-            self.lost += len(self._files) - 1 + (self._unstorable is not None)
-            for package_id in list(self._files):
-                self._remove(package_id)
-            self._unstorable = package
+        except OSError as error:
+            self._in_memory[package.id] = package
+            with suppress(OSError):
+                self._disk.remove(name)
+            return error
+        return None

@@ -5,7 +5,6 @@ leaves all of it or none. A small patch is stored as it came. A new snapshot is 
 the chain's patches outweigh its snapshot, which bounds flash wear, disk use and the time to boot.
 """
 
-import errno
 import re
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -16,7 +15,7 @@ import msgspec
 
 from edge_pulse import codec
 from edge_pulse.codec import EMPTY, TensorSet
-from edge_pulse.disk import Disk
+from edge_pulse.disk import Disk, is_full
 from edge_pulse.errors import MessageError, NoMemoryError, PatchError, StoreError
 from edge_pulse.protocol.messages import MAX_PATCHES, Head, SignedHead
 from edge_pulse.subscribing.records import HEADER_BYTES, header_for, whole_records
@@ -100,10 +99,17 @@ class ReleaseStore:
         if self.held and not self.damage:
             self._measure_room(chains[-1])
 
+    @property
+    def held_head(self) -> Head | None:
+        return held.signed.head.bare if (held := self.held) else None
+
     def heads(self) -> list[Head]:
         """The stored releases by their files' names, newest first."""
         heads = (file.head for chain in self._chains() for file in chain)
         return list(dict.fromkeys(heads))[::-1]
+
+    def head_with(self, digest: bytes) -> Head | None:
+        return next((head for head in self.heads() if head.digest == digest), None)
 
     def whole_releases(self) -> Iterator[Stored]:
         """Read every file, noting any damage."""
@@ -152,7 +158,7 @@ class ReleaseStore:
         except OSError as error:
             with suppress(OSError):
                 self._disk.remove(_UNFINISHED)
-                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                if is_full(error):
                     self._prune(keep)  # the fallback is worth less than getting updates
             raise StoreError(
                 f"cannot store version {new.signed.head.version} in {self._disk}: "
@@ -188,7 +194,7 @@ class ReleaseStore:
 
     def _prune(self, keep: Collection[Head]) -> None:
         """Remove every chain but the last and those of releases in use."""
-        in_use = {*keep, self.held.signed.head.bare if self.held else None}
+        in_use = {*keep, self.held_head}
         for chain in self._chains()[:-1]:
             if not any(file.head in in_use for file in chain):
                 for file in reversed(chain):

@@ -1,19 +1,36 @@
-"""Which of a device's releases is current, which is in use, and which it would fall back to.
+"""Checks a device's stored releases, and selects the one that it offers. Every rejection ends here.
 
-The control thread and the background thread both call it. Nothing here waits for IO.
+A release is checked by the user's `prepare`, and then becomes *current*. The control loop makes it
+the one *in use* with `take`. The *fallback* is the last that was confirmed, or else the one in use
+before. There are two ways to be rejected:
+
+- It fails its check. It is passed over, and checked again if it is sent again.
+- It is rejected while in use. Its content is never offered again, until an operator pins it. The
+  fallback becomes current at once; without one in memory, `replace_current` reads one from disk.
+
+The background thread calls `boot`, `consider` and `replace_current`, which read the disk and run
+`prepare`. Any thread may make the other calls, which never wait for either.
 """
 
+import dataclasses
 import threading
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from edge_pulse.bundle.release import Release
+from edge_pulse.bundle.release import Release, unpack
+from edge_pulse.errors import EdgePulseError
+from edge_pulse.protocol.actions import Notice
 from edge_pulse.protocol.messages import Head
 from edge_pulse.protocol.reports import Rejection, shortened, tag_of
-from edge_pulse.subscribing.state_store import Verdicts
+from edge_pulse.subscribing.release_store import ReleaseStore, Stored
+from edge_pulse.subscribing.state_store import StateStore
 
-MAX_BANNED = 2048  # more than a store holds
+Prepare = Callable[[Release], object]
+MAX_REJECTED = 2048  # more than a store holds
+_MOST_FALLBACKS_TRIED = 16
+_MOST_DEATHS = 3
 
 
 class Ready(NamedTuple):
@@ -21,110 +38,196 @@ class Ready(NamedTuple):
     release: Release
 
 
-class Lineup:
-    def __init__(self, verdicts: Verdicts) -> None:
+class Selection:
+    def __init__(
+        self,
+        store: ReleaseStore,
+        state: StateStore,
+        prepare: Prepare | None,
+        tell: Callable[[Notice], None],
+    ) -> None:
+        self._store, self._state, self._prepare, self._tell = store, state, prepare, tell
         self._lock = threading.RLock()  # a signal handler may reject
-        self.verdicts = verdicts
+        self.decisions = state.decisions
         self.current: Ready | None = None
-        self._taken: Ready | None = None
+        self._in_use: Ready | None = None
         self._fallback: Ready | None = None
-        self._has_taken = False
-        self.needs_replacement = False  # the current one was rejected, with no fallback in memory
+        self._has_taken = self._is_booting = self.needs_replacement = False
+        self.rejections = 0
 
     @property
     def active(self) -> Head | None:
         """A program that never calls `take` is assumed to run the current release."""
-        ready = self._taken if self._has_taken else self.current
-        return ready.head if ready and not self.is_banned(ready.head) else None
+        ready = self._in_use if self._has_taken else self.current
+        return ready.head if ready and not self._is_rejected(ready.head) else None
 
     @property
     def heads_to_keep(self) -> set[Head]:
         with self._lock:
-            spare = self.verdicts.confirmed or (self._fallback and self._fallback.head)
-            in_use = {ready.head for ready in (self.current, self._taken) if ready}
+            spare = self.decisions.confirmed or (self._fallback and self._fallback.head)
+            in_use = {ready.head for ready in (self.current, self._in_use) if ready}
             return in_use | {spare} if spare else in_use
 
-    def is_banned(self, head: Head) -> bool:
-        return any(banned.digest == head.digest for banned in self.verdicts.banned)
+    def boot(self) -> None:
+        self._is_booting = True
+        if (held := self._store.held) and not self.consider(held):
+            self.replace_current(prefer_confirmed=self._is_rejected(held.signed.head))
+        self._is_booting = False
 
-    def pardon(self, pin: Head) -> None:
-        """An operator's later pin overrules a rejection. The same pin in a new epoch does not."""
-        with self._lock:
-            stay = (
-                b
-                for b in self.verdicts.banned
-                if b.digest != pin.digest or b.order >= pin.order or b.version == pin.version
-            )
-            self.verdicts = replace(self.verdicts, banned=tuple(stay))
+    def consider(self, stored: Stored, is_other_content: bool = False) -> bool:
+        """Check the newest stored release, and return whether it is now the current one."""
+        head = stored.signed.head
+        if head.is_pinned:
+            self._pardon(head)
+        if self._is_rejected(head):
+            if is_other_content:
+                reason = "this device rejected the same content before; pin it to insist"
+                self.pass_over(head, reason)
+            return False
+        checked = self._check(stored)
+        if isinstance(checked, Ready):
+            return self._select(checked)
+        if not self._is_rejected(head):  # or that has been told already
+            self.pass_over(head, checked)
+        return False
 
-    def offer(self, ready: Ready) -> bool:
-        with self._lock:
-            if self.is_banned(ready.head):
-                return False
-            self.current, self.needs_replacement = ready, False
-            confirmed = self.verdicts.confirmed
-            if confirmed and confirmed.digest == ready.head.digest:
-                self._fallback = ready
-            return True
+    def replace_current(self, prefer_confirmed: bool = True) -> None:
+        """Make the best stored release current, other than the newest."""
+        decisions, newest = self.decisions, self._store.held_head
+        older = [h for h in self._store.heads() if h != newest and not self._is_rejected(h)]
+        unchecked = [head for head in older if head.order > decisions.passed_over]
+        wishes = [*unchecked[:_MOST_FALLBACKS_TRIED], decisions.chosen, decisions.confirmed]
+        if prefer_confirmed:
+            wishes.insert(0, decisions.confirmed)
+        for head in dict.fromkeys([*wishes, *older[:_MOST_FALLBACKS_TRIED]]):
+            stored = self._store.load(head) if head in older else None
+            checked = self._check(stored) if stored else None
+            if isinstance(checked, Ready) and self._select(checked):
+                self._note_choice()
+                return
+        self.needs_replacement = False
 
     def take(self) -> Release | None:
-        if self.current is self._taken and self._has_taken:
+        if self.current is self._in_use and self._has_taken:
             return None
         with self._lock:
-            before, self._taken, self._has_taken = self._taken, self.current, True
-            if self._taken is None:
+            before, self._in_use, self._has_taken = self._in_use, self.current, True
+            if self._in_use is None:
                 return None
-            is_other = before and before.head.digest != self._taken.head.digest
-            if before and is_other and not (self.verdicts.confirmed or self.is_banned(before.head)):
+            is_other = before and before.head.digest != self._in_use.head.digest
+            if (
+                before
+                and is_other
+                and not (self.decisions.confirmed or self._is_rejected(before.head))
+            ):
                 self._fallback = before
-            return self._taken.release
+            return self._in_use.release
 
     def confirm(self, release: Release) -> None:
         with self._lock:
             ready = self._find(release)
-            if ready and not self.is_banned(ready.head):
+            if ready and not self._is_rejected(ready.head):
                 self._fallback = ready
-                self.verdicts = replace(self.verdicts, confirmed=ready.head)
+                self.decisions = replace(self.decisions, confirmed=ready.head)
 
-    def ban(self, release: Release, reason: str, held: Head) -> bool:
-        """Return whether that is news. `held` is the newest stored release."""
+    def reject(self, release: Release, reason: str) -> None:
+        """Stop offering this content, for good."""
         with self._lock:
-            found, digest = self._find(release), bytes.fromhex(release.digest)
-            head = found.head if found else Head(held.epoch, release.version, digest)
-            if self.is_banned(head):
+            if head := self._exclude(release):
+                self.pass_over(head, reason)
+
+    def pass_over(self, head: Head, reason: str) -> None:
+        """Tell the cloud and the log why a release does not run."""
+        reason = shortened(reason)
+        with self._lock:
+            rejection = Rejection(head.version, tag_of(head.digest), reason)
+            self.decisions = replace(self.decisions, last_rejection=rejection)
+            self._note_choice()
+            self.rejections += 1
+        fields = {"version": head.version, "reason": reason}
+        self._tell(Notice("rejected", f"rejected version {head.version}: {reason}", fields=fields))
+
+    def _check(self, stored: Stored) -> Ready | str:
+        """Return the prepared release, or else the reason to reject it."""
+        head = stored.signed.head.bare
+        try:
+            release = unpack(head.version, stored.content)
+            if self._prepare:
+                prepared = self._prepared(self._prepare, head, release)
+                release = dataclasses.replace(release, prepared=prepared)
+        except (Exception, SystemExit) as error:  # whatever it raises is its reason
+            return str(error) or type(error).__name__
+        return Ready(head, release)
+
+    def _prepared(self, prepare: Prepare, head: Head, release: Release) -> object:
+        if not self._is_booting:
+            return prepare(release)
+        # Otherwise a runtime that crashes on it would keep the device from ever fetching a fix.
+        with self._state.preparing(head) as deaths:
+            if deaths < _MOST_DEATHS:
+                return prepare(release)
+        reason = f"the process died {deaths} times while preparing it"
+        self.reject(release, reason)
+        raise EdgePulseError(reason)
+
+    def _select(self, ready: Ready) -> bool:
+        with self._lock:
+            if self._is_rejected(ready.head):  # while it was being checked
                 return False
-            # A pin that is stored, taken or not, came before this rejection.
-            verdicts, latest = self.verdicts, held if held.digest == digest else head
-            is_confirmed = verdicts.confirmed and verdicts.confirmed.digest == digest
-            self.verdicts = replace(
-                verdicts,
-                banned=(*verdicts.banned, latest)[-MAX_BANNED:],
-                confirmed=None if is_confirmed else verdicts.confirmed,
-            )
-            if self._fallback and self._fallback.head.digest == digest:
-                self._fallback = None
-            if self.current and self.current.head.digest == digest:
-                # Rejected before it was taken, it leaves the one in use.
-                taken = self._taken if self._taken and self._taken.head.digest != digest else None
-                self.current = taken if taken and not self.is_banned(taken.head) else self._fallback
-                self.needs_replacement = self.current is None
-            self.note_refusal(head, reason, held)
+            self.current, self.needs_replacement = ready, False
+            confirmed = self.decisions.confirmed
+            if confirmed and confirmed.digest == ready.head.digest:
+                self._fallback = ready
             return True
 
-    def note_refusal(self, head: Head, reason: str, held: Head | None) -> None:
-        with self._lock:
-            rejection = Rejection(head.version, tag_of(head.digest), shortened(reason))
-            self.verdicts = replace(self.verdicts, rejection=rejection)
-            self.note_choice(held)
+    def _exclude(self, release: Release) -> Head | None:
+        """Return its head, unless it was rejected before."""
+        found, digest = self._find(release), bytes.fromhex(release.digest)
+        if (newest := self._store.held_head) is None:
+            return None
+        head = found.head if found else Head(newest.epoch, release.version, digest)
+        if self._is_rejected(head):
+            return None
+        # A pin that is stored, taken or not, came before this rejection.
+        decisions, latest = self.decisions, newest if newest.digest == digest else head
+        is_confirmed = decisions.confirmed and decisions.confirmed.digest == digest
+        self.decisions = replace(
+            decisions,
+            rejected=(*decisions.rejected, latest)[-MAX_REJECTED:],
+            confirmed=None if is_confirmed else decisions.confirmed,
+        )
+        if self._fallback and self._fallback.head.digest == digest:
+            self._fallback = None
+        if self.current and self.current.head.digest == digest:
+            # Rejected before it was taken, it leaves the one in use.
+            is_usable = self._in_use and not self._is_rejected(self._in_use.head)
+            self.current = self._in_use if is_usable else self._fallback
+            self.needs_replacement = self.current is None
+        return head
 
-    def note_choice(self, held: Head | None) -> None:
+    def _pardon(self, pin: Head) -> None:
+        """An operator's later pin overrules a rejection. The same pin in a new epoch does not."""
+        with self._lock:
+            stay = (
+                head
+                for head in self.decisions.rejected
+                if head.digest != pin.digest
+                or head.order >= pin.order
+                or head.version == pin.version
+            )
+            self.decisions = replace(self.decisions, rejected=tuple(stay))
+
+    def _note_choice(self) -> None:
         """Record that the current release is preferred to all that are stored now."""
         with self._lock:
-            if self.current and held:
-                self.verdicts = replace(
-                    self.verdicts, passed_over=held.order, chosen=self.current.head
+            if self.current and (newest := self._store.held_head):
+                self.decisions = replace(
+                    self.decisions, passed_over=newest.order, chosen=self.current.head
                 )
 
+    def _is_rejected(self, head: Head) -> bool:
+        return any(rejected.digest == head.digest for rejected in self.decisions.rejected)
+
     def _find(self, release: Release) -> Ready | None:
-        known = (self._taken, self.current, self._fallback)
+        known = (self._in_use, self.current, self._fallback)
         return next((r for r in known if r and r.release.digest == release.digest), None)

@@ -1,4 +1,4 @@
-"""What a device must remember besides its releases: its fleet's newest keys, and its verdicts."""
+"""What a device must remember besides its releases: its fleet's newest keys, and its decisions."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -15,12 +15,12 @@ from edge_pulse.protocol.reports import Rejection
 from edge_pulse.subscribing.records import read_record, write_record
 from edge_pulse.trust.credentials import Fleet, Key, unpack
 
-_TRUST, _VERDICTS, _PREPARING = "trust", "verdicts", "preparing"
+_TRUST, _DECISIONS, _PREPARING = "trust", "verdicts", "preparing"
 
 
-class Verdicts(msgspec.Struct, frozen=True, array_like=True):
-    banned: tuple[Head, ...] = ()  # rejected while in use; their contents are not tried again
-    rejection: Rejection | None = None  # the last one, for the cloud
+class Decisions(msgspec.Struct, frozen=True, array_like=True):
+    rejected: tuple[Head, ...] = ()  # while in use; their contents are not tried again
+    last_rejection: Rejection | None = None  # for the cloud
     passed_over: tuple[int, int] = (0, 0)  # up to this order, `chosen` was preferred to the rest
     chosen: Head | None = None
     confirmed: Head | None = None
@@ -32,16 +32,16 @@ class _Learned(msgspec.Struct, array_like=True):
     content_key: Key | None
 
 
-_Page = TypeVar("_Page", Verdicts, _Learned)
+_State = TypeVar("_State", Decisions, _Learned)
 
 
 class StateStore:
-    """Each file has a spare, since a bad bit must not bring back a banned release or an old key."""
+    """Each file has a spare, since a bad bit must not bring back a rejected release or old key."""
 
     def __init__(self, disk: Disk, enrolled: Fleet) -> None:
         self._disk, self._lock = disk, threading.Lock()
         self.damaged: list[str] = []
-        self.verdicts = self._read(_VERDICTS, Verdicts) or Verdicts()
+        self.decisions = self._read(_DECISIONS, Decisions) or Decisions()
         self.fleet = _advanced(enrolled, self._read(_TRUST, _Learned))
 
     def save_fleet(self, fleet: Fleet) -> None:
@@ -50,12 +50,12 @@ class StateStore:
             self._write(_TRUST, _Learned(fleet.trust.epoch, lists, fleet.content_key))
             self.fleet = fleet
 
-    def save_verdicts(self, latest: Callable[[], Verdicts]) -> None:
+    def save_decisions(self, latest: Callable[[], Decisions]) -> None:
         """Any thread may call this."""
         with self._lock:
-            if (verdicts := latest()) != self.verdicts:
-                self._write(_VERDICTS, verdicts)
-                self.verdicts = verdicts
+            if (decisions := latest()) != self.decisions:
+                self._write(_DECISIONS, decisions)
+                self.decisions = decisions
 
     @contextmanager
     def preparing(self, head: Head) -> Iterator[int]:
@@ -70,7 +70,7 @@ class StateStore:
             with suppress(OSError):
                 self._disk.remove(name)
 
-    def _read(self, name: str, kind: type[_Page]) -> _Page | None:
+    def _read(self, name: str, kind: type[_State]) -> _State | None:
         for copy in (name, f"{name}.spare"):
             if copy in self._disk.names():
                 with suppress(MessageError):
@@ -78,9 +78,9 @@ class StateStore:
                 self.damaged.append(copy)
         return None
 
-    def _write(self, name: str, page: Verdicts | _Learned) -> None:
+    def _write(self, name: str, state: Decisions | _Learned) -> None:
         for copy in (name, f"{name}.spare"):
-            write_record(self._disk, copy, msgspec.msgpack.encode(page))
+            write_record(self._disk, copy, msgspec.msgpack.encode(state))
 
 
 def _advanced(enrolled: Fleet, learned: _Learned | None) -> Fleet:

@@ -19,12 +19,11 @@ from edge_pulse.mqtt.broker import Brokers, endpoints_of
 from edge_pulse.mqtt.connection import Connection
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name, escaped
 from edge_pulse.protocol.device.reporter import ReportTiming
-from edge_pulse.protocol.device.uploader import Package
-from edge_pulse.protocol.messages import MAX_UPLOAD_BYTES
+from edge_pulse.protocol.messages import MAX_UPLOAD_BYTES, Package
 from edge_pulse.protocol.reports import tag_of
-from edge_pulse.subscribing.chooser import Prepare
-from edge_pulse.subscribing.core import Follower
+from edge_pulse.subscribing.core import SubscriberCore
 from edge_pulse.subscribing.outbox import MAX_OUTBOX_BYTES
+from edge_pulse.subscribing.selection import Prepare
 from edge_pulse.worker import Worker
 
 _LONGEST_WAIT_S = 1.0  # `take` and `report_episode` wake nobody, to cost the control loop nothing
@@ -96,7 +95,7 @@ class Subscriber:
                         f"{folder} is in use by another agent or Subscriber; stop that one, or "
                         "enroll a second device"
                     )
-                self._follower = Follower(
+                self._core = SubscriberCore(
                     device,
                     self._channel,
                     FolderDisk(folder),
@@ -114,13 +113,13 @@ class Subscriber:
             self._resources = resources.pop_all()
         self._changed = threading.Condition()
         client_id = f"ep-{device.fleet.id}-{escaped(self.name)[:64]}"
-        self._connection = Connection(endpoints, client_id, will=self._follower.reporter.will)
-        self._connection.perform(self._follower.poll(time.monotonic()))
+        self._connection = Connection(endpoints, client_id, will=self._core.reporter.will)
+        self._connection.perform(self._core.poll(time.monotonic()))
         self._worker = Worker("edge-pulse subscriber", self._turn)
-        self._has_verdict = threading.Event()
-        self._scribe = Worker("edge-pulse verdicts", self._save_verdicts)
+        self._has_decision = threading.Event()
+        self._saver = Worker("edge-pulse decisions", self._save_decisions)
         self._worker.start()
-        self._scribe.start()
+        self._saver.start()
 
     def __enter__(self) -> Self:
         return self
@@ -131,22 +130,22 @@ class Subscriber:
     @property
     def current(self) -> Release | None:
         """The newest release that is verified, stored and accepted. Reading it never waits."""
-        return self._follower.current
+        return self._core.current
 
     def take(self) -> Release | None:
         """Return the current release if it was not the last one taken. It never waits.
 
         Call it where a swap is safe. The cloud is told that this release is now the active one.
         """
-        return self._follower.lineup.take()
+        return self._core.selection.take()
 
     def confirm(self, release: Release) -> None:
         """Make the release in use the one to fall back to, until another is confirmed.
 
         A release that has since been replaced by a `take`, or rejected, may be ignored.
         """
-        self._follower.lineup.confirm(_checked(release))
-        self._has_verdict.set()
+        self._core.selection.confirm(_checked(release))
+        self._has_decision.set()
 
     def reject(self, release: Release, reason: object) -> None:
         """Stop offering this content, for good, and tell the cloud why. It never waits.
@@ -154,8 +153,8 @@ class Subscriber:
         `take` then gives the last confirmed release, or else the one before. `current` is None
         while that is read from disk, or if there is none.
         """
-        self._follower.chooser.reject(_checked(release), str(reason))
-        self._has_verdict.set()
+        self._core.selection.reject(_checked(release), str(reason))
+        self._has_decision.set()
         self._connection.wake()
         with self._changed:
             self._changed.notify_all()
@@ -176,7 +175,7 @@ class Subscriber:
                 "deadlines; pass a finite return and a count"
             )
         tag = tag_of(bytes.fromhex(_checked(release).digest))
-        self._follower.telemetry.add_episode(
+        self._core.telemetry.add_episode(
             tag, bool(swapped), float(total_reward), bool(fell), int(missed_deadlines)
         )
 
@@ -186,7 +185,7 @@ class Subscriber:
             raise EdgePulseError(
                 f"an upload must be 1 to {self._max_upload_bytes} bytes; encode it, or split it"
             )
-        self._follower.outbox.add(Package(token_bytes(12), _checked(release).version, data))
+        self._core.outbox.add(Package(token_bytes(12), _checked(release).version, data))
         self._connection.wake()
 
     def wait(self, newer_than: int = 0, timeout: float | None = None) -> Release:
@@ -211,50 +210,48 @@ class Subscriber:
 
     @property
     def stats(self) -> SubscriberStats:
-        connection, follower = self._connection, self._follower
+        connection, core = self._connection, self._core
         return SubscriberStats(
             connected=connection.is_connected,
-            streaming=follower.receiver.streaming,
+            streaming=core.receiver.streaming,
             bytes_received=connection.bytes_received,
             bytes_sent=connection.bytes_sent,
-            patches=follower.patches,
-            snapshots=follower.snapshots,
-            dropped=follower.dropped,
-            rejected=follower.chooser.rejected,
-            uploads=follower.outbox.sent,
-            uploads_lost=follower.outbox.lost,
-            stale=follower.reporter.is_stale,
+            patches=core.sync.patches,
+            snapshots=core.sync.snapshots,
+            dropped=core.dropped,
+            rejected=core.selection.rejections,
+            uploads=core.outbox.sent,
+            uploads_lost=core.outbox.lost,
+            stale=core.reporter.is_stale,
         )
 
     def close(self) -> None:
         if self._worker.stopping.is_set():
             return
         self._worker.stop(self._connection.wake)
-        self._scribe.stop(self._has_verdict.set)
-        self._follower.save(math.inf)
+        self._saver.stop(self._has_decision.set)
+        self._core.save(math.inf)
         now = time.monotonic()
-        self._connection.perform(
-            [*self._follower.poll(now), self._follower.reporter.last_report(now)]
-        )
+        self._connection.perform([*self._core.poll(now), self._core.reporter.last_report(now)])
         self._connection.flush(_LAST_REPORT_S)
         self._connection.close()
         self._resources.close()
         with self._changed:
             self._changed.notify_all()
 
-    def _save_verdicts(self) -> None:
-        self._has_verdict.wait()
-        self._has_verdict.clear()
-        self._follower.save_verdicts(time.monotonic())
+    def _save_decisions(self) -> None:
+        self._has_decision.wait()
+        self._has_decision.clear()
+        self._core.save_decisions(time.monotonic())
 
     def _turn(self) -> None:
-        follower = self._follower
-        due_in_s = follower.deadline - time.monotonic()
-        self._connection.deliver(follower, min(due_in_s, _LONGEST_WAIT_S))
-        if follower.install(time.monotonic()):
+        core = self._core
+        due_in_s = core.deadline - time.monotonic()
+        self._connection.deliver(core, min(due_in_s, _LONGEST_WAIT_S))
+        if core.install(time.monotonic()):
             with self._changed:
                 self._changed.notify_all()
-        self._connection.perform(follower.poll(time.monotonic()))
+        self._connection.perform(core.poll(time.monotonic()))
 
 
 def _checked(release: Release) -> Release:

@@ -16,7 +16,8 @@ from paho.mqtt import subscribe
 
 from edge_pulse import Publisher, Subscriber, Uploads
 from edge_pulse.cli.main import main
-from edge_pulse.keys.folders import init_fleet, load_fleet
+from edge_pulse.keys.enrolment import init_fleet
+from edge_pulse.keys.folders import load_fleet
 from edge_pulse.protocol.topics import Topics
 from edge_pulse_sims.brokers import LocalBroker
 from support.paths import ROOT

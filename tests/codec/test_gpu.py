@@ -7,7 +7,7 @@ import pytest
 
 from edge_pulse import EdgePulseError, Publisher, encode_patch
 from edge_pulse.bundle.precision import Precision
-from edge_pulse.catalogue.releases import Catalogue
+from edge_pulse.catalogue.releases import Releases
 from edge_pulse.codec import TensorSet, gpu, to_array
 
 torch = pytest.importorskip("torch")
@@ -152,7 +152,7 @@ def test_a_publish_that_fails_in_the_store_is_made_up_for(device, publisher, mon
     publisher.publish(model)
     model["w"][0, 0] = 1
     with monkeypatch.context() as patched, pytest.raises(EdgePulseError, match="full"):
-        patched.setattr(Catalogue, "add", full_disk)
+        patched.setattr(Releases, "add", full_disk)
         publisher.publish(model)
     assert_publishes(publisher, model)
 

@@ -12,7 +12,8 @@ from torch import nn
 
 from edge_pulse import EdgePulseError, Publisher
 from edge_pulse.bundle.policy import Linear, Normalize, PolicyDescription, Tanh
-from edge_pulse.keys.folders import init_fleet, load_fleet
+from edge_pulse.keys.enrolment import init_fleet
+from edge_pulse.keys.folders import load_fleet
 from support.waiting import wait_until
 
 CHEETAH = ("--robot", "traced:cheetah", "--speed", "5")

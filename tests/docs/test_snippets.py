@@ -2,7 +2,7 @@
 
 import pytest
 
-from edge_pulse.keys.folders import enroll_device
+from edge_pulse.keys.enrolment import enroll_device
 from support.paths import ROOT
 from support.snippets import Snippets
 

@@ -5,10 +5,11 @@ from contextlib import closing
 
 import pytest
 
-from edge_pulse.catalogue.database import CATALOGUE, Database
+from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.errors import StoreError
 from edge_pulse.protocol.messages import NO_BASE
-from fuzz.samples import catalogue_file, catalogue_in, content
+from fuzz.samples import catalogue_file, channel_in, content
 
 
 @pytest.fixture
@@ -18,9 +19,8 @@ def damaged_by(tmp_path):
     with closing(Database.open(tmp_path)) as database:
 
         def damage(statement):
-            with database.writing() as sql:
-                sql.execute(statement)
-            return catalogue_in(database)
+            database.run(statement)
+            return channel_in(database).releases
 
         yield damage
 
@@ -33,7 +33,7 @@ def test_a_schema_that_is_not_text(tmp_path):
     with closing(sqlite3.connect(":memory:")) as connection:
         connection.deserialize(damaged)
         with pytest.raises(StoreError, match="restore it from a backup"):
-            catalogue_in(Database(connection, "the sample")).newest()
+            channel_in(Database(connection, "the sample")).releases.newest()
 
 
 @pytest.mark.parametrize(
@@ -51,16 +51,16 @@ def test_a_value_of_another_type(damaged_by, statement):
 
 
 def test_a_blob_of_another_type_does_not_stop_new_releases(damaged_by):
-    catalogue = damaged_by("UPDATE blobs SET data = NULL")
+    releases = damaged_by("UPDATE blobs SET data = NULL")
     with pytest.raises(StoreError, match="publish again"):
-        catalogue.route(NO_BASE, 5)
-    assert catalogue.add(lambda _: content(6)).version == 6
+        releases.route(NO_BASE, 5)
+    assert releases.add(lambda _: content(6)).version == 6
 
 
 @pytest.mark.parametrize("then", ["route", "add"])
 def test_a_history_without_a_snapshot_still_serves_and_grows(damaged_by, then):
-    catalogue = damaged_by("UPDATE releases SET snapshot_bytes = NULL")
+    releases = damaged_by("UPDATE releases SET snapshot_bytes = NULL")
     if then == "route":
-        assert catalogue.route(content(4).digest, 5).digest == content(5).digest
+        assert releases.route(content(4).digest, 5).digest == content(5).digest
     else:
-        assert catalogue.add(lambda _: content(6)).version == 6
+        assert releases.add(lambda _: content(6)).version == 6

@@ -8,7 +8,8 @@ import pytest
 
 from edge_pulse import Publisher, Subscriber
 from edge_pulse.cli.main import main
-from edge_pulse.keys.folders import init_fleet, load_fleet
+from edge_pulse.keys.enrolment import init_fleet
+from edge_pulse.keys.folders import load_fleet
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import kind_of
 from support.waiting import wait_until

@@ -14,10 +14,9 @@ from edge_pulse import Broker, Publisher, Subscriber
 from edge_pulse.errors import EdgePulseError, MessageError
 from edge_pulse.keys import folders as fleet_module
 from edge_pulse.keys import rotation as changes
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse.keys.folders import (
-    enroll_device,
     enrolled_names,
-    init_fleet,
     load_device,
     load_fleet,
     load_publisher,

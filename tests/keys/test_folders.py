@@ -6,7 +6,8 @@ import pytest
 
 from edge_pulse import EdgePulseError, Publisher, Subscriber
 from edge_pulse.cli.main import main
-from edge_pulse.keys.folders import init_fleet, load_device, load_fleet
+from edge_pulse.keys.enrolment import init_fleet
+from edge_pulse.keys.folders import load_device, load_fleet
 
 
 def contents(folder):

@@ -35,12 +35,12 @@ def test_a_broker_that_withholds_updates_and_replays_old_ones_makes_the_device_s
                 world.broker.publish(message)
             world.clock.run(10)
         assert device.link.bytes_down - received > 31 * sum(map(len, old))
-        assert device.follower.reporter.is_stale and len(world.notices("stale")) == 1
+        assert device.core.reporter.is_stale and len(world.notices("stale")) == 1
         assert device.current.version == 1
 
         device.link.drop = lambda *_: False
         world.clock.run(120)
-        assert (device.current.version, device.follower.reporter.is_stale) == (2, False)
+        assert (device.current.version, device.core.reporter.is_stale) == (2, False)
 
 
 def test_a_replayed_report_or_will_changes_nothing_across_restarts(site, enroll, query):
@@ -117,7 +117,7 @@ def test_a_pin_that_is_moved_to_another_device_does_nothing():
             newest = world.publisher.publish(training.update())
             world.converge()
         pinned.link.drop = lambda _, payload: seen.append(payload)
-        world.publisher.steer(lambda c: c.assign("device", [pinned.name], c.content(1)))
+        world.folder.command(lambda c: c.assign("device", [pinned.name], c.content(1)))
         world.converge()
         assert pinned.current.digest != newest.digest.hex()
         for payload in seen:

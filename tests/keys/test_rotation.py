@@ -10,9 +10,10 @@ import pytest
 
 from edge_pulse import Subscriber
 from edge_pulse.catalogue.cache import ContentCache
+from edge_pulse.catalogue.catalogue import Catalogue
 from edge_pulse.catalogue.channel import Steering
 from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.releases import Catalogue, History
+from edge_pulse.catalogue.releases import History
 from edge_pulse.errors import MessageError
 from edge_pulse.keys.folders import (
     enrolled_names,

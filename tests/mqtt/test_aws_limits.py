@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 
 from edge_pulse import Broker, Publisher, Subscriber, Uploads
-from edge_pulse.keys.folders import enroll_device, init_fleet
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse.protocol.topics import topic_level
 from edge_pulse_sims.brokers import LocalBroker
 from support.fleet_status import reported

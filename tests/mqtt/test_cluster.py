@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from edge_pulse import Publisher, Subscriber, Uploads
-from edge_pulse.keys.folders import enroll_device
+from edge_pulse.keys.enrolment import enroll_device
 from edge_pulse.mqtt import connection
 from edge_pulse_sims.cluster import LocalCluster, find_nats
 from support.events import brokers_in

@@ -11,7 +11,8 @@ import pytest
 from edge_pulse import Publisher, Subscriber
 from edge_pulse.disk import FolderDisk
 from edge_pulse.errors import MessageError
-from edge_pulse.keys.folders import enroll_device, load_device, load_publisher
+from edge_pulse.keys.enrolment import enroll_device
+from edge_pulse.keys.folders import load_device, load_publisher
 from edge_pulse.protocol.messages import (
     Chunk,
     CrowdOffer,
@@ -23,8 +24,8 @@ from edge_pulse.protocol.messages import (
     Pull,
     Status,
     Transfer,
+    asker_tag,
 )
-from edge_pulse.protocol.publisher.crowd import asker_tag
 from edge_pulse.protocol.reports import (
     Answer,
     EpisodeTotals,

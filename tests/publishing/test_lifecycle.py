@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from edge_pulse import EdgePulseError, Publisher, Subscriber
-from edge_pulse.keys.folders import enroll_device, init_fleet
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from support.models import model, same_bits, trained
 from support.waiting import wait_until
 

@@ -10,9 +10,9 @@ import pytest
 
 from edge_pulse import EdgePulseError, Publisher, Subscriber, Uploads
 from edge_pulse.disk import FolderDisk
-from edge_pulse.keys.folders import enroll_device, init_fleet
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse.keys.rotation import revoke_device
-from edge_pulse.protocol.device.uploader import Package
+from edge_pulse.protocol.messages import Package
 from edge_pulse.subscribing.outbox import Outbox
 from support.models import model
 from support.waiting import wait_until

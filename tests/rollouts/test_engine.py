@@ -1,13 +1,11 @@
-import logging
-
 import pytest
 
 from edge_pulse.errors import EdgePulseError
+from edge_pulse.rollouts import controls
 from support.staged_fleet import TICK_S, StagedFleet
 
 
-def test_a_good_release_widens_by_stages_across_restarts(caplog):
-    caplog.set_level(logging.INFO, "edge_pulse")
+def test_a_good_release_widens_by_stages_across_restarts():
     fleet, reach = StagedFleet(), []
     fleet.publish(101)
     while 10 not in reach:
@@ -18,7 +16,7 @@ def test_a_good_release_widens_by_stages_across_restarts(caplog):
     assert list(dict.fromkeys(reach)) == [0, 2, 5, 10]
     decisions = ["rollout_started", "rollout_widened", "rollout_widened", "rollout_promoted"]
     assert fleet.audit()[1:] == [("rollout", decision, 2) for decision in decisions]
-    assert [record.event for record in caplog.records] == decisions
+    assert [notice.event for notice in fleet.notices] == decisions
 
 
 @pytest.mark.parametrize(
@@ -35,7 +33,7 @@ def test_a_worse_release_reaches_only_canaries_and_is_not_tried_again(score, fal
     changes = fleet.connection.total_changes
     fleet.tick(5)
     assert fleet.connection.total_changes == changes
-    fleet.controls.retry()
+    fleet.control(controls.retry)
     assert fleet.until(lambda rollout: rollout.number == 2).candidate == 3
 
 
@@ -83,8 +81,7 @@ def test_pinned_and_revoked_canaries_are_replaced_at_once(how):
     if how == "revoked":
         fleet.names.remove(gone)
     else:
-        with fleet.steering.changing() as change:
-            change.assign("device", [gone], change.content(2))
+        fleet.pin("device", gone, 2)
     fleet.tick()
     assert gone not in fleet.rollout.canaries and len(fleet.rollout.canaries) == 2
 
@@ -126,14 +123,12 @@ def test_a_channel_pin_pauses_the_rollout_and_its_timeout():
     fleet = StagedFleet(stage_timeout_s=300)
     fleet.publish(101)
     fleet.canaries()
-    with fleet.steering.changing() as change:
-        change.assign("channel", [""], change.content(1))
+    fleet.pin("channel", "", 1)
     fleet.tick(40)
     assert (fleet.rollout.state, fleet.running()) == ("paused", [100] * 10)
     with pytest.raises(EdgePulseError, match="unpin"):
-        fleet.controls.promote()
-    with fleet.steering.changing() as change:
-        change.clear("channel")
+        fleet.control(controls.promote)
+    fleet.channel.change(lambda: fleet.channel.clear("channel"))
     assert (fleet.finish().state, fleet.running()) == ("promoted", [101] * 10)
 
 
@@ -141,7 +136,7 @@ def test_disabling_does_not_let_a_failed_release_out():
     fleet = StagedFleet()
     fleet.publish(70)
     fleet.canaries()
-    fleet.controls.disable()
+    fleet.control(controls.disable)
     assert (fleet.rollout.state, fleet.running()) == ("aborted", [100] * 10)
     fleet.publish(101)
     assert fleet.running() == [101] * 10

@@ -11,7 +11,7 @@ from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
 from edge_pulse import EdgePulseError, Publisher, Subscriber
-from edge_pulse.keys.folders import enroll_device, init_fleet
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_sims.brokers import LocalBroker
 from support.lossy_mqtt import LossyMqtt
 from support.models import model, same_bits, trained

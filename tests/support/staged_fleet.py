@@ -1,21 +1,21 @@
-"""A real catalogue, ledger and rollout engine, with made-up reports and a made-up clock."""
+"""A real catalogue, report writer and rollout engine, with made-up reports and a made-up clock."""
 
 import sqlite3
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 
-from edge_pulse.catalogue.cache import ContentCache
-from edge_pulse.catalogue.channel import Steering
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.channel import Channel
 from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.releases import Catalogue, History
-from edge_pulse.catalogue.reports import REPORTS, ReportWriter
-from edge_pulse.catalogue.rollouts import recent_rollouts
+from edge_pulse.catalogue.report_writer import ReportWriter
+from edge_pulse.catalogue.rollouts import Settings
+from edge_pulse.catalogue.schema import REPORTS
 from edge_pulse.codec import TensorSet
 from edge_pulse.protocol.reports import Rejection, Report, ReportBody, tag_of
-from edge_pulse.rollouts.controls import Controls
+from edge_pulse.rollouts import controls
 from edge_pulse.rollouts.engine import Engine
-from edge_pulse.rollouts.settings import Settings
 from edge_pulse.subscribing.telemetry import Telemetry
 
 TICK_S = 10
@@ -30,26 +30,32 @@ class StagedFleet:
         self.ran, self._telemetry = defaultdict(set), defaultdict(Telemetry)
         self.connection = sqlite3.connect(":memory:")
         self.database = Database.open(folder) if folder else Database(self.connection, "catalogue")
-        self._reports = Database(sqlite3.connect(":memory:"), "reports", REPORTS)
-        self._ledger = ReportWriter(self._reports, "default", lambda: self.now)
+        reports = Database(sqlite3.connect(":memory:"), "reports", REPORTS)
+        self._reports = ReportWriter(Path(), "default", lambda: self.now, lambda *_: reports)
+        self.notices = []
         self.restart()
         self.publish(100)
-        self.controls.enable(Settings(**settings))
+        self.control(controls.enable, Settings(**settings))
 
     def restart(self):
-        catalogue = Catalogue(self.database, "default", History(), ContentCache(), lambda: self.now)
-        self.steering = Steering(catalogue)
-        self.controls = Controls(self.steering, "ada")
-        self.engine = Engine(self.steering, self._reports, lambda: self.names)
+        self.channel = Channel(Catalogue(self.database, lambda: self.now), "default")
+        self.engine = Engine(self.channel, self._reports, lambda: self.names)
+
+    def control(self, control, *settings):
+        self.channel.change(lambda: control(self.channel, "ada", *settings))
+
+    def pin(self, kind, name, version):
+        channel = self.channel
+        channel.change(lambda: channel.assign(kind, [name], channel.content(version)))
 
     def publish(self, score, falls=False):
         """The same score makes the same content."""
         content = TensorSet.copy_of({"weights": np.array([score, falls], "f8")})
         self.scores[content.digest] = score, falls
-        return self.steering.catalogue.add(lambda _: content)
+        return self.channel.releases.add(lambda _: content)
 
     def score_of(self, name):
-        return self.scores[self.steering.plan().of(name).digest][0]
+        return self.scores[self.channel.plan().of(name).digest][0]
 
     def running(self):
         return sorted(map(self.score_of, self.names))
@@ -57,11 +63,11 @@ class StagedFleet:
     def tick(self, count=1):
         for _ in range(count):
             self.now += TICK_S
-            plan = self.steering.plan()
+            plan = self.channel.plan()
             for name in set(self.names) - self.silent:
                 self._report(name, plan.of(name))
-            self._ledger.save()
-            self.engine.turn(self.now)
+            self._reports.save()
+            self.notices += self.engine.turn(self.now)
 
     def until(self, condition, ticks=300):
         for _ in range(ticks):
@@ -78,12 +84,10 @@ class StagedFleet:
 
     @property
     def rollout(self):
-        with self.database.reading() as sql:
-            return next(iter(recent_rollouts(sql, "default", 1)), None)
+        return next(iter(self.channel.rollouts.recent(1)), None)
 
     def audit(self):
-        with self.database.reading() as sql:
-            return sql.execute("SELECT who, action, version FROM audit ORDER BY id").fetchall()
+        return self.database.rows(tuple, "SELECT who, action, version FROM audit ORDER BY id")
 
     def _report(self, name, assigned):
         (score, falls), tag = self.scores[assigned.digest], tag_of(assigned.digest)
@@ -97,4 +101,4 @@ class StagedFleet:
         body = ReportBody(
             version, tag, version, tag, rejection=rejection, episode_totals=telemetry.episode_totals
         )
-        self._ledger.record(name, Report(b"", b"", 0, 0, 0, 1, False, False, b""), body)
+        self._reports.record(name, Report(b"", b"", 0, 0, 0, 1, False, False, b""), body)

@@ -6,11 +6,13 @@ The table folds a run of publishes into one line; --action publish and --json sh
 import argparse
 import json
 import sys
-from contextlib import closing
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from itertools import groupby, islice
 from pathlib import Path
 
-from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.audit import PUBLISH, AuditEntry
+from edge_pulse.catalogue.catalogue import Catalogue
 from edge_pulse.cli.options import whole_number
 from edge_pulse_cloud.operations.arguments import CommandLineOnly, add_fleet_argument
 from edge_pulse_cloud.operations.folder import (
@@ -18,13 +20,13 @@ from edge_pulse_cloud.operations.folder import (
     has_catalogue,
     known_channel,
     known_devices,
-    texts,
 )
-from edge_pulse_cloud.operations.log import PUBLISH, Entry, entries, folded
-from edge_pulse_cloud.operations.wording import say, table, unknown
+from edge_pulse_cloud.operations.wording import say, unknown
+from edge_pulse_cloud.tables import table
 
 JSON_FORMAT = 1
 MAX_LIMIT = 1_000_000
+_LAST_DAY_S = 253_402_214_400  # of the year 9999
 # Worth asking for even in a log that has none of them yet.
 _USUAL_ACTIONS = (
     PUBLISH,
@@ -73,32 +75,25 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _last_entries(folder: Path, args: argparse.Namespace) -> list[Entry]:
+def _last_entries(folder: Path, args: argparse.Namespace) -> list[AuditEntry]:
     """Newest first, and one over the limit if there are more."""
-    with closing(Database.open(folder)) as database, database.reading() as sql:
-        actions = {*_USUAL_ACTIONS, *texts(sql, "SELECT DISTINCT action FROM audit")}
+    with Catalogue.open(folder) as catalogue, catalogue.reading():
+        audit = catalogue.audit
+        actions = {*_USUAL_ACTIONS, *audit.actions()}
         wanted = _actions_named(args.action or [], actions)
         actions = (wanted or actions) - _actions_named(args.without or [], actions)
-        channel = args.channel and known_channel(
-            args.channel,
-            texts(
-                sql,
-                "SELECT channel FROM published UNION SELECT channel FROM audit "
-                "WHERE channel NOT NULL",
-            ),
-        )
-        targets = texts(sql, "SELECT DISTINCT target FROM audit WHERE target != ''")
-        devices = known_devices(folder, args.device or [], also=targets)
+        channel = args.channel and known_channel(args.channel, audit.channels())
+        devices = known_devices(folder, args.device or [], also=audit.targets())
         found = (
             entry
-            for entry in entries(sql)
+            for entry in audit.entries()
             if entry.action in actions
             and (not channel or entry.channel in (None, channel))
             and (not devices or entry.target in devices)
             and (args.who or "").casefold() in entry.who.casefold()
         )
         is_whole = args.json or PUBLISH in wanted
-        return list(islice(found if is_whole else folded(found), args.limit + 1))
+        return list(islice(found if is_whole else _folded(found), args.limit + 1))
 
 
 def _actions_named(words: list[str], actions: set[str]) -> set[str]:
@@ -110,7 +105,27 @@ def _actions_named(words: list[str], actions: set[str]) -> set[str]:
     return {action for action in actions if {action, action.partition("_")[0]} & set(words)}
 
 
-def _cells(entry: Entry) -> tuple[str, ...]:
+def _folded(newest_first: Iterable[AuditEntry]) -> Iterator[AuditEntry]:
+    """Between two other entries, show one publisher's releases on one channel as its last."""
+    for is_publish, run in groupby(newest_first, key=lambda entry: entry.action == PUBLISH):
+        if not is_publish:
+            yield from run
+            continue
+        spans: dict[tuple[str, str | None], tuple[AuditEntry, AuditEntry, int]] = {}
+        for entry in run:
+            last, _, count = spans.get((entry.who, entry.channel), (entry, entry, 0))
+            spans[entry.who, entry.channel] = last, entry, count + 1
+        for last, first, count in spans.values():
+            detail = f"{count:,} releases, from version {first.version} at {_time_of(first)}"
+            yield last._replace(detail=detail) if count > 1 else last
+
+
+def _time_of(entry: AuditEntry) -> str:
+    since_1970 = timedelta(seconds=int(min(max(entry.at, 0), _LAST_DAY_S)))
+    return f"{datetime.fromtimestamp(0, UTC) + since_1970:%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _cells(entry: AuditEntry) -> tuple[str, ...]:
     optional = entry.channel, entry.target, entry.version
     words = (str(value or "-") for value in optional)
-    return entry.time, entry.who or "-", entry.action, *words, entry.detail
+    return _time_of(entry), entry.who or "-", entry.action, *words, entry.detail

@@ -6,7 +6,7 @@ A release that is still kept can be pinned, or rolled back to.
 import argparse
 from pathlib import Path
 
-from edge_pulse.catalogue.audit import MAX_PUBLISHED_ENTRIES
+from edge_pulse.catalogue.versions import MAX_PUBLISHED_ENTRIES
 from edge_pulse.cli.options import whole_number
 
 

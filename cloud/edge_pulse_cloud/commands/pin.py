@@ -6,7 +6,7 @@ A device's pin is stronger than its group's, and that than the channel's.
 import argparse
 
 from edge_pulse_cloud.operations.arguments import add_steering_arguments, version_number
-from edge_pulse_cloud.operations.pins import steering_by
+from edge_pulse_cloud.operations.pins import change_pins
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +21,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with steering_by(args) as helm:
-        helm.pin(args.version)
-    return 0
+    return change_pins(args, lambda pins: pins.pin(args.version))

@@ -11,7 +11,7 @@ from edge_pulse_cloud.operations.arguments import (
     add_steering_arguments,
     version_number,
 )
-from edge_pulse_cloud.operations.pins import steering_by
+from edge_pulse_cloud.operations.pins import change_pins
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +26,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with steering_by(args) as helm:
-        helm.roll_back(args.to)
-    return 0
+    return change_pins(args, lambda pins: pins.roll_back(args.to))

@@ -6,27 +6,24 @@ The process that holds the channel's lease (edge-pulse serve, or a Publisher) ru
 import argparse
 import json
 import re
-from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
 
 import msgspec
 
 from edge_pulse.catalogue.audit import operator
-from edge_pulse.catalogue.channel import Steering
-from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.rollouts import RolloutProgress, recent_rollouts
-from edge_pulse.catalogue.schema import CATALOGUE
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.channel import Channel
+from edge_pulse.catalogue.rollouts import MAX_LATER_STAGES, RolloutProgress, Settings
 from edge_pulse.cli.options import number, whole_number
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import printable
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name
-from edge_pulse.rollouts.controls import Controls
+from edge_pulse.publishing.lease import is_served
+from edge_pulse.rollouts import controls
 from edge_pulse.rollouts.engine import some_names
-from edge_pulse.rollouts.settings import MAX_LATER_STAGES, Settings, settings_of
 from edge_pulse_cloud.operations.arguments import add_fleet_argument
-from edge_pulse_cloud.operations.folder import fleet_folder, is_served, steering_of
-from edge_pulse_cloud.status.files import read_only
+from edge_pulse_cloud.operations.folder import fleet_folder
 
 JSON_FORMAT = 1
 _ROLLOUTS_SHOWN = 5
@@ -77,7 +74,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         ("tolerated-fall-rise", _share, usual.tolerated_fall_rise, "SHARE", "of all episodes"),
         ("min-episodes", whole_number(1, 10**9), usual.min_episodes, "N", "in each stage"),
         ("min-devices", whole_number(1, 10**6), usual.min_devices, "N", "with evidence"),
-        ("confidence", number(0.6, 0.999999), usual.confidence, "P", "of each verdict"),
+        ("confidence", number(0.6, 0.999999), usual.confidence, "P", "of each decision"),
         ("stage-timeout", _seconds, usual.stage_timeout_s, "TIME", "in seconds, or as 30m or 6h"),
         ("soak", _seconds, None, "TIME", "pass a stage after this long in service, not by returns"),
     ):
@@ -130,15 +127,13 @@ def _settings_from(args: argparse.Namespace) -> Settings:
 def run(args: argparse.Namespace) -> int:
     folder, channel = fleet_folder(args.fleet), checked_name("channel", args.channel)
     if args.verb == "status":
-        with read_only(folder, CATALOGUE) as database:
-            _print_status(folder, steering_of(database, channel), args.json)
+        with Catalogue.read_only(folder) as catalogue:
+            _print_status(folder, Channel(catalogue, channel), args.json)
         return 0
-    with closing(Database.open(folder)) as database:
-        controls = Controls(steering_of(database, channel), operator())
-        if args.verb == "enable":
-            done = controls.enable(_settings_from(args))
-        else:
-            done = getattr(controls, args.verb)()
+    settings = [_settings_from(args)] if args.verb == "enable" else []
+    with Catalogue.open(folder) as catalogue:
+        opened, control = Channel(catalogue, channel), getattr(controls, args.verb)
+        done = opened.change(lambda: control(opened, operator(), *settings))
     print(printable(done))
     if not is_served(folder, channel):
         print(_unserved(channel))
@@ -149,12 +144,15 @@ def _unserved(channel: str) -> str:
     return f"Nothing serves channel {channel!r} now. Rollouts need edge-pulse serve or a Publisher."
 
 
-def _print_status(folder: Path, steering: Steering, as_json: bool) -> None:
-    catalogue, channel = steering.catalogue, steering.catalogue.channel
-    with catalogue.database.reading() as sql:
-        settings, newest = settings_of(sql, channel), catalogue.newest_in(sql)
-        rollouts, rules = recent_rollouts(sql, channel, _ROLLOUTS_SHOWN), steering.rules(sql)
-    stable = next((rule.origin for rule in rules if settings and rule.kind == "stable"), None)
+def _print_status(folder: Path, opened: Channel, as_json: bool) -> None:
+    with opened.catalogue.reading():
+        channel, settings, newest = (
+            opened.name,
+            opened.rollouts.settings(),
+            opened.releases.newest(),
+        )
+        rollouts = opened.rollouts.recent(_ROLLOUTS_SHOWN)
+        stable = next((rule.origin for rule in opened.rules("stable") if settings), None)
     if as_json:
         status = {
             "format": JSON_FORMAT,

@@ -3,7 +3,7 @@
 import argparse
 
 from edge_pulse_cloud.operations.arguments import add_steering_arguments
-from edge_pulse_cloud.operations.pins import steering_by
+from edge_pulse_cloud.operations.pins import change_pins
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,6 +11,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with steering_by(args) as helm:
-        helm.unpin()
-    return 0
+    return change_pins(args, lambda pins: pins.unpin())

@@ -9,7 +9,7 @@ from functools import cached_property
 import msgspec
 
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.events import emit
+from edge_pulse.events import Repeats, emit
 from edge_pulse_cloud.dashboard.metrics import render_metrics
 from edge_pulse_cloud.status.model import FORMAT, ChannelStatus
 from edge_pulse_cloud.status.view import FleetView
@@ -44,7 +44,7 @@ class Feed:
     def __init__(self, view: FleetView) -> None:
         self._view, self._lock = view, threading.RLock()
         self._edition: Edition | None = None
-        self._failure, self._expires_at = "", 0.0
+        self._failure, self._failures, self._expires_at = "", Repeats(), 0.0
 
     def edition(self) -> Edition:
         with self._lock:
@@ -68,8 +68,9 @@ class Feed:
         try:
             self._edition, self._failure = Edition(self._view.status()), ""
         except (EdgePulseError, OSError) as error:
-            if str(error) != self._failure:
-                emit("dashboard_error", f"the dashboard has no data: {error}", logging.WARNING)
+            problem = f"the dashboard has no data: {error}"
+            if message := self._failures.wording(time.monotonic(), problem):
+                emit("dashboard_error", message, logging.WARNING)
             self._edition, self._failure = None, str(error)
         rest_s = _REST_FACTOR * (time.thread_time() - started_s)
         self._expires_at = time.monotonic() + max(LEAST_AGE_S, rest_s)

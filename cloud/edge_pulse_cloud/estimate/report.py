@@ -7,6 +7,7 @@ from typing import Any
 from edge_pulse.events import printable
 from edge_pulse_cloud.estimate.links import rate_text
 from edge_pulse_cloud.estimate.measure import DENSE, EXACT, OURS, Costs, Estimate, total
+from edge_pulse_cloud.tables import table
 
 REPORT_FORMAT = 1
 _TITLES = {
@@ -102,11 +103,7 @@ def as_text(report: Report) -> str:
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
-    ]
+    lines = table(rows, right=range(1, len(rows[0])))
     return "\n".join([lines[0], "-" * len(lines[0]), *lines[1:]])
 
 

@@ -1,1 +1,1 @@
-"""What the group, pin, unpin, rollback and audit commands share."""
+"""What the group, pin, unpin, rollback, rollout and audit commands share."""

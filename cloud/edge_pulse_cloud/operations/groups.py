@@ -1,27 +1,18 @@
 """Changes and lists a fleet's groups. Each change returns the lines that tell of it."""
 
 import json
-import time
-from contextlib import closing
+from collections.abc import Iterable
 from pathlib import Path
-from sqlite3 import Connection
 from typing import NamedTuple
 
-import msgspec
-
-from edge_pulse.catalogue.audit import append_audit, operator
-from edge_pulse.catalogue.channel import Change
-from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.audit import operator
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.channel import Channel
 from edge_pulse.names import checked_name
-from edge_pulse_cloud.operations.folder import (
-    groups_in,
-    has_catalogue,
-    known_devices,
-    known_group,
-    steering_of,
-)
+from edge_pulse_cloud.operations.folder import has_catalogue, known_devices, known_group
 from edge_pulse_cloud.operations.outcome import outcome
-from edge_pulse_cloud.operations.wording import listed, table, unknown
+from edge_pulse_cloud.operations.wording import listed, unknown
+from edge_pulse_cloud.tables import table
 
 JSON_FORMAT = 1
 
@@ -34,49 +25,51 @@ class Group(NamedTuple):
 
 def add(folder: Path, group: str, devices: list[str], reason: str) -> list[str]:
     group, devices = checked_name("group", group), known_devices(folder, devices)
-    with closing(Database.open(folder)) as database, database.writing() as sql:
-        members = set(groups_in(sql).get(group, ()))
+    with Catalogue.open(folder) as catalogue, catalogue.writing():
+        members = set(catalogue.groups().get(group, ()))
         joining = [name for name in devices if name not in members]
         if not joining:
             return [f"Nothing changed: group {group!r} has {listed(devices)} already."]
-        sql.executemany("INSERT INTO groups VALUES (?, ?)", [(group, name) for name in joining])
-        _record(sql, "group_add", group, joining, reason)
+        for name in joining:
+            catalogue.join_group(group, name)
+            _audit(catalogue, "group_add", group, name, reason)
         lines = [f"Added {listed(joining)} to {'group' if members else 'the new group'} {group!r}."]
-        return lines + _outcomes(folder, database, sql, list(_pins(sql, group)), joining)
+        return lines + _outcomes(folder, catalogue, catalogue.pins_of_group(group), joining)
 
 
 def remove(folder: Path, group: str, devices: list[str], reason: str) -> list[str]:
     """Without devices, remove them all. A group's pins go with its last member."""
     if not has_catalogue(folder):
         known_group(group, ())
-    with closing(Database.open(folder)) as database, database.writing() as sql:
-        groups = groups_in(sql)
+    with Catalogue.open(folder) as catalogue, catalogue.writing():
+        groups = catalogue.groups()
         group = known_group(group, groups)
-        members, pins = set(groups[group]), _pins(sql, group)
+        members, pins = set(groups[group]), catalogue.pins_of_group(group)
         leaving = sorted({checked_name("device", name) for name in devices} or members)
         for name in leaving:
             if name not in members:
                 problem = f"{name!r} is not in group {group!r}"
                 raise unknown(problem, name, members, "see edge-pulse group list")
-            sql.execute("DELETE FROM groups WHERE name = ? AND device = ?", (group, name))
-        _record(sql, "group_remove", group, leaving, reason)
+            catalogue.leave_group(group, name)
+            _audit(catalogue, "group_remove", group, name, reason)
         lines = [f"Removed {listed(leaving) or 'no one'} from group {group!r}."]
         if len(leaving) == len(members):
             lines.append(f"The group is gone{', and so are its pins' if pins else ''}.")
-            for channel, version in pins.items():
-                change = Change(steering_of(database, channel), sql)
-                change.clear("group", group)
-                change.audit(operator(), "unpin", f"group {group}", version, "it was removed")
-        return lines + _outcomes(folder, database, sql, list(pins), leaving)
+            for name, version in pins.items():
+                channel = Channel(catalogue, name)
+                channel.clear("group", group)
+                channel.audit(operator(), "unpin", f"group {group}", version, "it was removed")
+            catalogue.raise_revision()
+        return lines + _outcomes(folder, catalogue, pins, leaving)
 
 
 def all_groups(folder: Path) -> list[Group]:
     if not has_catalogue(folder):
         return []
-    with closing(Database.open(folder)) as database, database.reading() as sql:
+    with Catalogue.open(folder) as catalogue, catalogue.reading():
         return [
-            Group(group, members, _pins(sql, group))
-            for group, members in sorted(groups_in(sql).items())
+            Group(group, members, catalogue.pins_of_group(group))
+            for group, members in sorted(catalogue.groups().items())
         ]
 
 
@@ -98,23 +91,12 @@ def as_table(groups: list[Group]) -> list[str]:
     return table([("GROUP", "PINNED TO", "DEVICES"), *rows])
 
 
-def _pins(sql: Connection, group: str) -> dict[str, int]:
-    query = "SELECT channel, origin FROM rules WHERE kind = 'group' AND name = ? ORDER BY channel"
-    return msgspec.convert(dict(sql.execute(query, (group,)).fetchall()), dict[str, int])
-
-
-def _record(sql: Connection, action: str, group: str, devices: list[str], reason: str) -> None:
-    detail, who = ": ".join(filter(None, (f"group {group}", reason))), operator()
-    for name in devices:
-        append_audit(sql, time.time(), who, action, None, name, detail=detail)
-    sql.execute("UPDATE revision SET number = number + 1")
+def _audit(catalogue: Catalogue, action: str, group: str, device: str, reason: str) -> None:
+    detail = ": ".join(filter(None, (f"group {group}", reason)))
+    catalogue.audit.append(operator(), action, None, device, detail=detail)
 
 
 def _outcomes(
-    folder: Path, database: Database, sql: Connection, channels: list[str], moved: list[str]
+    folder: Path, catalogue: Catalogue, channels: Iterable[str], moved: list[str]
 ) -> list[str]:
-    lines = []
-    for channel in channels:
-        steering = steering_of(database, channel)
-        lines += outcome(folder, channel, Change(steering, sql), steering.is_staged(sql), moved)
-    return lines
+    return [line for name in channels for line in outcome(folder, Channel(catalogue, name), moved)]

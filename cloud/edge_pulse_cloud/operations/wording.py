@@ -1,7 +1,7 @@
-"""Lists and suggestions in the steering commands' messages."""
+"""Lists and suggestions in the operator's commands' messages."""
 
 import difflib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import printable
@@ -23,12 +23,6 @@ def unknown(problem: str, name: str, known: Collection[str], remedy: str) -> Edg
     elif known:
         remedy = f"choose from {listed(sorted(known))}, or {remedy}"
     return EdgePulseError(f"{problem}; {remedy}")
-
-
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def say(lines: Iterable[str]) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import time
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
@@ -19,6 +18,7 @@ from edge_pulse_cloud.status.model import (
     Target,
     Version,
 )
+from edge_pulse_cloud.tables import table
 
 _STATUS_COLUMNS = (
     *("DEVICE", "PRESENCE", "SEEN>", "ACTIVE", "HELD", "DIGEST", "SHOULD RUN", "RETURN>"),
@@ -187,19 +187,5 @@ def _age(seconds: float) -> str:
 
 def _table(titles: Sequence[str], rows: list[list[str]]) -> list[str]:
     """A title that ends in > aligns its column to the right."""
-    cells = [[t.removesuffix(">") for t in titles], *([printable(c) for c in row] for row in rows)]
-    widths = [max(map(_width_of, column)) for column in zip(*cells, strict=True)]
-
-    def padded(cell: str, title: str, width: int) -> str:
-        space = " " * (width - _width_of(cell))
-        return space + cell if title.endswith(">") else cell + space
-
-    return ["  ".join(map(padded, row, titles, widths)).rstrip() for row in cells]
-
-
-def _width_of(text: str) -> int:
-    """In a terminal's columns."""
-    if text.isascii():
-        return len(text)
-    wide = sum(unicodedata.east_asian_width(each) in "WF" for each in text)
-    return len(text) + wide - sum(unicodedata.combining(each) > 0 for each in text)
+    right = [place for place, title in enumerate(titles) if title.endswith(">")]
+    return table([[title.removesuffix(">") for title in titles], *rows], right)

@@ -1,25 +1,24 @@
-"""Joins the catalogue, the ledger and the enrolments into one view of a channel."""
+"""Joins the catalogue, the reports and the enrolments into one view of a channel."""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from sqlite3 import Connection
+from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from msgspec import convert
 from msgspec.structs import asdict, astuple
 
-from edge_pulse.catalogue.cache import ContentCache
-from edge_pulse.catalogue.channel import Steering
-from edge_pulse.catalogue.releases import Catalogue, History
-from edge_pulse.catalogue.reports import MAX_EVENTS_PER_DEVICE, REPORTS
-from edge_pulse.catalogue.rollouts import RolloutProgress, recent_rollouts
-from edge_pulse.catalogue.schema import CATALOGUE
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.channel import Channel
+from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.report_writer import MAX_EVENTS_PER_DEVICE
+from edge_pulse.catalogue.reports import Reports, reporting_channels
+from edge_pulse.catalogue.rollouts import RolloutProgress
+from edge_pulse.catalogue.schema import REPORTS
 from edge_pulse.keys.folders import Folder, enrolled_names, load_fleet, path_of
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name
-from edge_pulse_cloud.operations.folder import is_served
-from edge_pulse_cloud.status.files import read_only
+from edge_pulse.publishing.lease import is_served
 from edge_pulse_cloud.status.model import (
     FORMAT,
     ChannelStatus,
@@ -30,7 +29,7 @@ from edge_pulse_cloud.status.model import (
     Rollout,
 )
 from edge_pulse_cloud.status.releases import Releases
-from edge_pulse_cloud.status.reports import Reports
+from edge_pulse_cloud.status.reports import Devices
 
 RECENT_RELEASES = 40
 RECENT_EVENTS = 30
@@ -38,11 +37,10 @@ RECENT_ROLLOUTS = 4
 
 
 class _Reading(NamedTuple):
-    channel: str
+    channel: Channel
     other_channels: list[str]
-    catalogue: Connection
     releases: Releases
-    reports: Reports
+    devices: Devices
 
 
 class FleetView:
@@ -59,12 +57,15 @@ class FleetView:
 
     def status(self) -> ChannelStatus:
         fleet, now = load_fleet(self._folder), self._wall_clock()
-        with self._reading(enrolled_names(self._folder)) as (channel, others, sql, releases, heard):
-            served = is_served(self._folder, channel)
-            devices = heard.devices(now, fleet.trust.epoch, served)
+        with self._reading(enrolled_names(self._folder)) as (channel, others, releases, heard):
+            served = is_served(self._folder, channel.name)
+            devices = heard.describe(now, fleet.trust.epoch, served)
             in_use, returns = _devices_by_origin(devices), heard.returns_by_tag(RECENT_RELEASES)
-            rollouts = [_rollout(each) for each in recent_rollouts(sql, channel, RECENT_ROLLOUTS)]
-            newest, target = releases.newest(RECENT_RELEASES), releases.channel_target
+            rollouts = [_rollout(each) for each in channel.rollouts.recent(RECENT_ROLLOUTS)]
+            newest, target = (
+                channel.versions.newest_published(RECENT_RELEASES),
+                releases.channel_target,
+            )
             shown = {*newest, *in_use, *(each.origin or 0 for each in returns.values())}
             shown.add(target.origin or 0 if target else 0)
             counts = zip(*(astuple(device.counts) for device in devices), strict=True)
@@ -73,7 +74,7 @@ class FleetView:
                 at=now,
                 fleet=fleet.id,
                 epoch=fleet.trust.epoch,
-                channel=channel,
+                channel=channel.name,
                 other_channels=others,
                 is_served=served,
                 is_staged=releases.is_staged,
@@ -88,33 +89,37 @@ class FleetView:
 
     def history(self, limit: int) -> ReleaseHistory:
         epoch = load_fleet(self._folder).trust.epoch
-        with self._reading(enrolled_names(self._folder)) as (channel, others, _, releases, heard):
-            in_use = _devices_by_origin(heard.devices(self._wall_clock(), epoch, is_served=False))
-            total = releases.count()
-            listed = releases.describe(releases.newest(limit), in_use, heard.returns_by_tag(total))
-            return ReleaseHistory(FORMAT, channel, others, releases.channel_target, total, listed)
+        with self._reading(enrolled_names(self._folder)) as (channel, others, releases, heard):
+            in_use = _devices_by_origin(heard.describe(self._wall_clock(), epoch, is_served=False))
+            total = channel.versions.published_count()
+            listed = releases.describe(
+                channel.versions.newest_published(limit), in_use, heard.returns_by_tag(total)
+            )
+            return ReleaseHistory(
+                FORMAT, channel.name, others, releases.channel_target, total, listed
+            )
 
     def events_of(self, device: str) -> list[Event]:
         with self._reading([device]) as reading:
-            return reading.reports.events(MAX_EVENTS_PER_DEVICE)
+            return reading.devices.events(MAX_EVENTS_PER_DEVICE)
 
     @contextmanager
     def _reading(self, names: list[str]) -> Iterator[_Reading]:
         with (
-            read_only(self._folder, REPORTS) as ledger,
-            read_only(self._folder, CATALOGUE) as database,
-            ledger.reading() as heard,
+            closing(Database.read_only(self._folder, REPORTS)) as reports,
+            Catalogue.read_only(self._folder) as catalogue,
+            reports.reading(),
         ):
-            # The ledger is read first, so that the catalogue knows each release that it names.
-            channels = {name for (name,) in heard.execute("SELECT DISTINCT channel FROM devices")}
-            with database.reading() as sql:
-                channels |= {name for (name,) in sql.execute("SELECT channel FROM releases")}
+            # The reports are read first, so that the catalogue knows each release that they name.
+            channels = set(reporting_channels(reports))
+            with catalogue.reading():
+                channels.update(catalogue.channels())
                 is_default = DEFAULT_CHANNEL in channels or not channels
-                channel = self._channel or (DEFAULT_CHANNEL if is_default else min(channels))
-                catalogue = Catalogue(database, channel, History(), ContentCache(), time.time)
-                releases = Releases(sql, Steering(catalogue))
-                reports = Reports(heard, channel, names, releases)
-                yield _Reading(channel, sorted(channels - {channel}), sql, releases, reports)
+                name = self._channel or (DEFAULT_CHANNEL if is_default else min(channels))
+                channel = Channel(catalogue, name)
+                releases = Releases(channel)
+                devices = Devices(Reports(reports, name), names, releases)
+                yield _Reading(channel, sorted(channels - {name}), releases, devices)
 
 
 def _devices_by_origin(devices: list[Device]) -> Counter[int]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from edge_pulse import Release, Subscriber
 from edge_pulse.bundle.gates import Gates, check_release
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.events import emit
+from edge_pulse.events import Repeats, emit
 from edge_pulse_device.control_loop import announce_activation
 from edge_pulse_device.external.current_folder import CurrentFolder
 from edge_pulse_device.external.health_watch import HealthWatch
@@ -43,7 +43,7 @@ class Handover:
         self._validate, self._on_update = validate, on_update
         self._health, self._stopping = health, stopping
         self._failed_digest: str | None = None  # accepted, and then rejected on probation
-        self._disk_error = ""
+        self._is_disk_failing, self._disk_errors = False, Repeats()
         self._unfit_digest: str | None = None  # accepted under another --robot-id or --joints
 
     def prepare(self, release: Release) -> None:
@@ -70,7 +70,7 @@ class Handover:
         while not self._stopping():
             if pending is None:
                 self._check_health(probation)
-            if subscriber.current is None or self._disk_error:  # nothing will replace it soon
+            if subscriber.current is None or self._is_disk_failing:  # nothing will replace it soon
                 self._unfit_digest = self._failed_digest or self._unfit_digest
                 self._failed_digest = None
             self._withdraw_if_unfit()
@@ -93,7 +93,7 @@ class Handover:
                 self._failed_digest = None
                 if self._health is None:
                     subscriber.confirm(pending)
-            pending, self._disk_error = None, ""
+            pending, self._is_disk_failing = None, False
 
     def _check_health(self, probation: Probation) -> None:
         release = probation.release
@@ -164,11 +164,10 @@ class Handover:
             emit("restore_failed", message, logging.ERROR, version=version, reason=str(error))
 
     def _report_disk(self, error: OSError) -> None:
-        if (cause := error.strerror or str(error)) != self._disk_error:
-            self._disk_error = cause
-            emit(
-                "store_error",
-                f"cannot update {self._folder.link}: {cause}; it will be tried again, so free "
-                "some room or mend the disk",
-                logging.ERROR,
-            )
+        self._is_disk_failing = True
+        problem = (
+            f"cannot update {self._folder.link}: {error.strerror or error}; it will be tried "
+            "again, so free some room or mend the disk"
+        )
+        if message := self._disk_errors.wording(time.monotonic(), problem):
+            emit("store_error", message, logging.ERROR)

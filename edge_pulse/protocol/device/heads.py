@@ -1,6 +1,10 @@
 """Where a device stands: the heads that it holds and knows, and which others it would take."""
 
-from edge_pulse.protocol.messages import NO_BASE, Head, SignedHead, audience_of
+from math import inf
+
+from edge_pulse.protocol.messages import HEAD_EVERY_S, NO_BASE, Head, SignedHead, audience_of
+
+_SLACK_S = 2.0
 
 
 class Heads:
@@ -48,3 +52,16 @@ class Heads:
 
     def note_stored(self, signed: SignedHead) -> None:
         self.held, self.accepted, self.base_is_suspect = signed, signed.head.bare, False
+
+
+class Heartbeat:
+    """Tells that a publisher has just started: a running one repeats its head exactly on time."""
+
+    def __init__(self) -> None:
+        self._head: Head | None = None
+        self._heard_at = -inf
+
+    def is_broken_by(self, now: float, head: Head) -> bool:
+        late_s, is_repeat = now - self._heard_at - HEAD_EVERY_S, head == self._head
+        self._head, self._heard_at = head, now
+        return late_s > _SLACK_S or (is_repeat and late_s < -_SLACK_S)

@@ -25,8 +25,7 @@ from edge_pulse.protocol.actions import (
     Subscribe,
     Unsubscribe,
 )
-from edge_pulse.protocol.device.heads import Heads
-from edge_pulse.protocol.device.heartbeat import Heartbeat
+from edge_pulse.protocol.device.heads import Heads, Heartbeat
 from edge_pulse.protocol.device.stream import StreamChoice
 from edge_pulse.protocol.download import Download, FetchWindow
 from edge_pulse.protocol.messages import (
@@ -41,10 +40,10 @@ from edge_pulse.protocol.messages import (
     SignedHead,
     Status,
     Transfer,
+    asker_tag,
     join_patches,
 )
 from edge_pulse.protocol.pacing import Backoff
-from edge_pulse.protocol.publisher.crowd import asker_tag
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import Wire
 from edge_pulse.trust.credentials import DeviceIdentity

@@ -6,16 +6,10 @@ shared one names who asked, or a device that is yet to hear of its pin could tak
 
 from math import inf
 
-from blake3 import blake3
-
-from edge_pulse.protocol.messages import MAX_ASKERS, CrowdOffer, Transfer
+from edge_pulse.protocol.messages import MAX_ASKERS, CrowdOffer, Transfer, asker_tag
 from edge_pulse.protocol.pacing import RateLimit
 
 _GATHER_S = 0.5
-
-
-def asker_tag(device: str) -> bytes:
-    return blake3(device.encode()).digest(6)
 
 
 class Crowd:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from edge_pulse.errors import EdgePulseError, MessageError, OtherKeysError
 from edge_pulse.protocol.actions import Action, Notice, Publish, Subscribe, notice_of_drop
 from edge_pulse.protocol.messages import (
+    CHUNK_BYTES,
     HEAD_EVERY_S,
     MAX_LISTS_PER_REPLY,
     MAX_STREAMED_BYTES,
@@ -36,7 +37,6 @@ from edge_pulse.protocol.wire import Wire, kind_of, signed_list_in, trust_messag
 from edge_pulse.trust import cipher
 from edge_pulse.trust.credentials import PublisherIdentity, TrustList
 
-CHUNK_BYTES = 16 * 1024
 HEAD_SPACING_S = 2.0
 _RETRY_STORE_S = 5.0
 _QUIET_S = 2.0

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 from edge_pulse import EdgePulseError, Publisher, Subscriber
-from edge_pulse.keys.folders import enroll_device, init_fleet
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_cloud.estimate.baselines import dense_float32_bytes, same_bits
 from edge_pulse_sims.bench.plan import MAX_ERROR, Plan
 from edge_pulse_sims.bench.results import Wire

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from edge_pulse import EdgePulseError, Publisher, Subscriber
 from edge_pulse.events import emit
-from edge_pulse.keys.folders import enroll_device
+from edge_pulse.keys.enrolment import enroll_device
 from edge_pulse_sims.demo.costs import CostMeter
 from edge_pulse_sims.demo.plan import OUTAGE_ROBOT, ROBOT_LINKS, TASK, Plan
 from edge_pulse_sims.demo.record import RobotRecord, RunRecord

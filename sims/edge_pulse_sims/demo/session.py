@@ -11,7 +11,7 @@ from rich.console import Console
 
 from edge_pulse import Broker, EdgePulseError
 from edge_pulse.events import logger, printable
-from edge_pulse.keys.folders import init_fleet
+from edge_pulse.keys.enrolment import init_fleet
 from edge_pulse_cloud.dashboard.server import Dashboard
 from edge_pulse_cloud.status.view import FleetView
 from edge_pulse_sims.demo.console import RunView, summary

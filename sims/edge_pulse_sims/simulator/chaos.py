@@ -5,18 +5,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import inf
 
-from edge_pulse.catalogue.channel import Change, Kind
+from edge_pulse.catalogue.channel import Channel, Kind
+from edge_pulse.catalogue.rollouts import Settings
+from edge_pulse.rollouts import controls
 from edge_pulse_sims.link_profiles import PROFILES
 from edge_pulse_sims.simulator.network import Faults
-from edge_pulse_sims.simulator.parties import SimulatedDevice
+from edge_pulse_sims.simulator.parties import SimulatedDevice, SimulatedPublisher
 from edge_pulse_sims.simulator.referee import Violation, Weights
 from edge_pulse_sims.simulator.workload import Training
-from edge_pulse_sims.simulator.world import World
+from edge_pulse_sims.simulator.world import SETTLE_S, World
 
 # Models and chunks are tiny so that a run is quick, and links are narrowed to match.
 _CHUNK_BYTES = 512
 _NARROWING = 32
 _LONGEST_FAULT_S = 80.0
+_PLAY_EVERY_S = 5.0
+_ROLLOUTS = Settings(min_episodes=10, confidence=0.9, stage_timeout_s=120.0)
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,9 @@ class _Chaos:
             self._full_broker_queue,
             self._broker_restart,
             self._publisher_restart,
+            self._standby_publisher,
+            self._publishers_closing_together,
+            self._damaged_reports,
             self._full_publisher_disk,
             self._device_restart,
             self._power_cut_in_a_write,
@@ -85,18 +92,48 @@ class _Chaos:
         ]
         for fault in rng.choices(faults, k=rng.randint(1, 12)):
             self._clock.at(rng.uniform(0, duration_s), self._logged(fault))
-        commands = [self._pin, self._unpin, self._canary, self._end_of_rollout, self._new_keys]
+        commands = [self._pin, self._unpin, self._new_keys, self._new_keys, self._revocation]
+        if has_rollouts := rng.random() < 0.3:
+            self._clock.at(rng.uniform(0, duration_s / 2), self._logged(self._enabling_rollouts))
+            commands += [self._end_of_rollout] * 2
         for command in rng.choices(commands, k=rng.choice([0, 0, 3, 10])):
             self._clock.at(rng.uniform(0, duration_s), self._logged(command))
         self._clock.run(duration_s)
-        self._clock.run(max(self._calm_at - self._clock.now, 0) + 0.001)
+        while self._clock.now <= self._calm_at:
+            self._clock.run(self._calm_at - self._clock.now + 0.001)
         for device in world.devices:
             device.disk.writes_until_cut = inf
         world.converge()
+        if has_rollouts:
+            self._finish_rollouts()
+        if world.folder.plan.channel and not world.referee.rotten and rng.random() < 0.1:
+            self._logged(self._restore_of_old_keys)()
         for device in world.devices:  # what it runs must also be what it boots
             device.lose_power()
             device.start()
         world.converge()
+
+    def _finish_rollouts(self) -> None:
+        channel, give_up_at = self.world.folder.channel, self._clock.now + SETTLE_S
+        while channel.rollouts.under_way() and not channel.rules("channel"):
+            self._clock.run(_PLAY_EVERY_S)
+            if self._clock.now > give_up_at:
+                self.world.referee.fail(f"a rollout did not end within {SETTLE_S:g} s")
+        if channel.rules("canary") and not channel.rollouts.under_way():
+            self.world.referee.fail("canaries still have a candidate after its rollout ended")
+        self.world.converge()
+
+    def _restore_of_old_keys(self) -> None:
+        """The operator waits for the folder to adopt the devices' keys, and then rotates."""
+        world = self.world
+        backup = world.folder.backup(with_keys=True)
+        self._new_keys()
+        world.converge()
+        world.restore(backup)
+        if not self._clock.run(SETTLE_S, until=lambda: world.folder.wire.epoch == world.epoch):
+            world.referee.fail("a restored folder did not adopt its devices' trust list")
+        self._clock.run(self._rng.uniform(0, 10))
+        self._new_keys()
 
     def _add_device(self) -> None:
         profile = self._rng.choice(list(PROFILES.values()))
@@ -104,13 +141,14 @@ class _Chaos:
         cap = 2000 if self._rng.random() < 0.1 else None
         device = self.world.add_device(narrowed, max_bytes_per_s=cap)
         if self._rng.random() < 0.15:
-            device.refuses = lambda version: version % 7 != 1
+            device.rejects = lambda version: version % 7 != 1
 
-    def _publish(self) -> None:
+    def _publish(self, by: SimulatedPublisher | None = None) -> None:
         is_rollback = self._published and self._rng.random() < 0.1
         weights = self._rng.choice(self._published) if is_rollback else self._training.update()
         self._published.append(weights)
-        self.world.publisher.publish(weights)
+        running = [publisher for publisher in self.world.publishers if publisher.is_running]
+        (by or self._rng.choice(running or self.world.publishers)).publish(weights)
 
     def _logged(self, fault: Callable[[], None]) -> Callable[[], None]:
         def inject() -> None:
@@ -129,30 +167,42 @@ class _Chaos:
     def _device(self) -> SimulatedDevice:
         return self._rng.choice(self.world.devices)
 
-    def _assign(self, kind: Kind, name: str) -> None:
-        def assign(change: Change) -> None:
-            if newest := change.newest_content():
-                earlier = change.content_before(newest) if self._rng.random() < 0.5 else None
-                change.assign(kind, [name], earlier or newest)
-
-        self.world.publisher.steer(assign)
-
     def _pin(self) -> None:
-        self._assign(*self._rng.choice(self._pins))
+        (kind, name), is_earlier = self._rng.choice(self._pins), self._rng.random() < 0.5
+
+        def pin(channel: Channel) -> None:
+            if newest := channel.newest():
+                earlier = channel.content_before(newest) if is_earlier else None
+                channel.assign(kind, [name], earlier or newest)
+
+        self.world.folder.command(pin)
 
     def _unpin(self) -> None:
-        self.world.publisher.steer(lambda change: change.clear(*self._rng.choice(self._pins)))
+        pin = self._rng.choice(self._pins)
+        self.world.folder.command(lambda channel: channel.clear(*pin))
 
     @property
     def _pins(self) -> list[tuple[Kind, str]]:
         return [("channel", ""), *(("device", device.name) for device in self.world.devices)]
 
-    def _canary(self) -> None:
-        self._assign("canary", self._device().name)
+    def _enabling_rollouts(self) -> None:
+        self.world.folder.command(lambda channel: controls.enable(channel, "chaos", _ROLLOUTS))
+        self._play()
+
+    def _play(self) -> None:
+        for device in self.world.devices:
+            device.play(episodes=10)
+        self._clock.after(_PLAY_EVERY_S, self._play)
 
     def _end_of_rollout(self) -> None:
-        self._assign("stable", "")
-        self.world.publisher.steer(lambda change: change.clear("canary"))
+        control = self._rng.choice(
+            [controls.promote, controls.abort, controls.retry, controls.disable]
+        )
+        self.world.folder.command(lambda channel: control(channel, "chaos"))
+
+    def _revocation(self) -> None:
+        if len(self.world.devices) > 1:
+            self.world.revoke(self._device())
 
     def _new_keys(self) -> None:
         self.world.rotate_keys(root=self._rng.random() < 0.3)
@@ -191,13 +241,35 @@ class _Chaos:
         self.world.publisher.kill()
         self._lasting(self.world.publisher.start)
 
+    def _standby_publisher(self) -> None:
+        standby = self.world.add_publisher()
+        self._lasting(self._rng.choice([standby.close, standby.kill]))
+
+    def _publishers_closing_together(self) -> None:
+        first, standby = self.world.publisher, self.world.add_publisher()
+
+        def publish_and_close() -> None:
+            self._publish(by=standby)
+            standby.close()
+
+        for event in (first.close, publish_and_close):
+            self._clock.after(self._rng.uniform(0, 0.1), event)
+        self._clock.after(0.1, lambda: self._lasting(first.start))
+        self._calm_at = max(self._calm_at, self._clock.now + 0.1)
+
+    def _damaged_reports(self) -> None:
+        for publisher in self.world.publishers:
+            publisher.kill()
+        self.world.folder.damage_reports()
+        self.world.publisher.start()
+
     def _full_publisher_disk(self) -> None:
-        self.world.publisher.fill_disk()
-        self._lasting(lambda: self.world.publisher.fill_disk(False))
+        self.world.folder.is_full = True
+        self._lasting(lambda: setattr(self.world.folder, "is_full", False))
 
     def _restore_from_backup(self) -> None:
-        backup = self.world.publisher.backup()
-        self._lasting(lambda: self.world.publisher.restore(backup))
+        backup = self.world.folder.backup()
+        self._lasting(lambda: self.world.restore(backup))
 
     def _device_restart(self) -> None:
         device = self._device()

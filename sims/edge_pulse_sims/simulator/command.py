@@ -7,18 +7,15 @@ import argparse
 import json
 import os
 import sys
-import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 
 from edge_pulse.bundle.precision import PRECISIONS, Precision
-from edge_pulse.catalogue.cache import ContentCache
-from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.releases import Catalogue, History
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.channel import Channel
 from edge_pulse.cli.options import number, whole_number
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.keys.folders import load_fleet
@@ -179,5 +176,5 @@ def _synthetic_releases(args: argparse.Namespace) -> Iterator[Weights]:
 def _kept_releases(args: argparse.Namespace) -> Iterator[Weights]:
     load_fleet(args.fleet)  # so that no catalogue is made in a folder that is no fleet
     channel = checked_name("channel", args.channel)
-    with closing(Database.open(args.fleet.expanduser())) as database:
-        yield from Catalogue(database, channel, History(), ContentCache(), time.time).contents()
+    with Catalogue.open(args.fleet.expanduser()) as catalogue:
+        yield from (content for _, content in Channel(catalogue, channel).releases.contents())

@@ -1,6 +1,5 @@
-"""The publisher and the devices: production code, with simulated IO in place of threads."""
+"""The publishers and the devices: production code, with simulated IO in place of threads."""
 
-import sqlite3
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,22 +7,20 @@ from math import inf
 from random import Random
 
 from edge_pulse.bundle.release import Release, pack
-from edge_pulse.catalogue.cache import ContentCache
-from edge_pulse.catalogue.channel import Change, Steering
-from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.releases import Catalogue, History
-from edge_pulse.catalogue.reports import REPORTS, ReportWriter
-from edge_pulse.codec import DEFAULT_MAX_BYTES, TensorSet
+from edge_pulse.codec import DEFAULT_MAX_BYTES
 from edge_pulse.errors import StoreError
 from edge_pulse.mqtt.connection import Machine
+from edge_pulse.mqtt.session import SEND_WINDOW
 from edge_pulse.names import DEFAULT_CHANNEL
 from edge_pulse.protocol.actions import Action, Notice, Publish, Reconnect
-from edge_pulse.protocol.publisher.plan import Entry, Plan
-from edge_pulse.protocol.publisher.sender import Sender
-from edge_pulse.subscribing.core import Follower
-from edge_pulse.trust.credentials import DeviceIdentity, PublisherIdentity
+from edge_pulse.protocol.publisher.plan import Entry
+from edge_pulse.protocol.reports import tag_of
+from edge_pulse.publishing.core import LINGER_S, POLL_S, PublisherCore
+from edge_pulse.subscribing.core import SubscriberCore
+from edge_pulse.trust.credentials import DeviceIdentity
 from edge_pulse_sims.simulator.clock import Clock
 from edge_pulse_sims.simulator.disk import PowerCut, SimulatedDisk
+from edge_pulse_sims.simulator.folder import SimulatedFolder
 from edge_pulse_sims.simulator.network import Link
 from edge_pulse_sims.simulator.referee import Referee, Weights
 
@@ -45,24 +42,19 @@ class _Party(ABC):
         self.name, self.link = name, link
         self._clock, self._rng = surroundings.clock, surroundings.rng
         self._referee = surroundings.referee
-        self._machine: Machine | None = None
+        self.is_running = False
+        self._machine: Machine | None = None  # what is connected to the broker
         self._wake_at, self._idle_turns, self._clock_offset_s = inf, 0, 0.0
-
-    @property
-    def is_running(self) -> bool:
-        return self._machine is not None
 
     def start(self) -> None:
         if not self.is_running:
             self._clock_offset_s = self._rng.uniform(0, _MOST_UPTIME_S)  # no two clocks agree
             self._guarded(self._boot)
-            if self.is_running:
-                self.link.attach(self)
-                self._turn()
+            self._turn()
 
     def kill(self) -> None:
-        self._machine = None
-        self.link.attach(None)
+        self.is_running = False
+        self._connect(None)
 
     def on_connected(self) -> None:
         self._turn(lambda machine: machine.connected(self._now))
@@ -83,11 +75,15 @@ class _Party(ABC):
 
     @abstractmethod
     def _boot(self) -> None:
-        """Build the state machine from what is stored."""
+        """Start from what is stored, and set `is_running`."""
 
     @abstractmethod
     def _work(self) -> float:
         """Do what is due, and return when to be woken, by the party's own clock."""
+
+    def _connect(self, machine: Machine | None) -> None:
+        self._machine = machine
+        self.link.attach(self if machine else None)
 
     def _guarded(self, work: Callable[[], None]) -> None:
         work()
@@ -96,6 +92,7 @@ class _Party(ABC):
         def turn() -> None:
             if self._machine:
                 tell(self._machine)
+            if self.is_running:
                 self._wake_by(self._work() - self._clock_offset_s)
 
         self._guarded(turn)
@@ -127,107 +124,104 @@ class _Party(ABC):
 
 
 class SimulatedPublisher(_Party):
-    """Its catalogue is real SQLite in memory: a commit is whole and durable, or it failed."""
+    """One process with a `Publisher` open. Several may share a folder."""
 
     def __init__(
         self,
-        identity: PublisherIdentity,
+        name: str,
         surroundings: Surroundings,
         link: Link,
-        history: History,
+        folder: SimulatedFolder,
+        history: int | None,
         chunk_bytes: int,
     ) -> None:
-        super().__init__("the publisher", surroundings, link)
-        self._identity, self._history, self._chunk_bytes = identity, history, chunk_bytes
-        self._sqlite = sqlite3.connect(":memory:")
-        self._sqlite.execute("PRAGMA page_size = 512")  # so that even a tiny release needs room
-        self._database = Database(self._sqlite, "the simulated catalogue")
-        self.reports = Database(sqlite3.connect(":memory:"), "the simulated reports", REPORTS)
-        self.newest: Entry | None = None
-        self.plan = Plan(None, {}, 0)
+        super().__init__(name, surroundings, link)
+        self.folder, self._history, self._chunk_bytes = folder, history, chunk_bytes
+        self._give_up_at = inf
+        folder.watchers.append(self._look_soon)
+
+    def start(self) -> None:
+        if self._give_up_at < inf:  # it is still closing
+            self._clock.after(POLL_S, self.start)
+        super().start()
 
     def publish(self, weights: Weights) -> Entry | None:
         """Return None if nothing was acknowledged, as when the disk is full."""
-        if not self.is_running:
+        if not self.is_running or self._give_up_at < inf:
             return None
-        packed = pack(weights, {}, {})
         try:
-            entry = self._catalogue.add(lambda previous: TensorSet.copy_of(packed, like=previous))
+            entry = self._core.add(pack(weights, {}, {}))
         except StoreError as error:
             self._referee.noticed(self.name, Notice("store_error", str(error)))
             return None
-        self.newest = entry
         self._referee.published(entry, weights)
-        self._note_plan()
+        self.folder.changed()
+        if self.folder.plan.channel == entry:
+            self._referee.is_owed(self.folder, entry)
         self._turn()
         return entry
 
-    def steer(self, change: Callable[[Change], object]) -> None:
-        """Change who runs what, as an operator's command does."""
-        try:
-            with self.steering.changing() as changing:
-                change(changing)
-        except StoreError as error:
-            self._referee.noticed(self.name, Notice("store_error", str(error)))
-        self._note_plan()
-        self._turn()
-
-    def use_keys(self, identity: PublisherIdentity) -> None:
-        self._identity = identity
-        if self.is_running:
-            self.kill()
-            self.start()
-
-    def fill_disk(self, is_full: bool = True) -> None:
-        self._sqlite.execute(f"PRAGMA max_page_count = {1 if is_full else 2**30}")
-
-    def backup(self) -> bytes:
-        return self._sqlite.serialize()
-
-    def restore(self, backup: bytes) -> None:
-        self.kill()
-        self._sqlite.deserialize(backup)
-        self.start()
-
     def close(self) -> None:
-        self._sqlite.close()
-        self.reports.close()
+        if self.is_running and self._give_up_at == inf:
+            self._give_up_at = self._now + LINGER_S
+            self._turn()
+
+    def kill(self) -> None:
+        if self.is_running:
+            self._referee.is_owed(self.folder, None)  # a crash promises nothing
+            self._exit()
+
+    def _exit(self) -> None:
+        super().kill()
+        self._give_up_at = inf
+        self._core.close()
+        self._referee.exited(self.folder, self.name)
+        self.folder.changed()
+
+    def _look_soon(self) -> None:
+        """Only a poll that finds a change does anything, so the others are left out."""
+        delay_s = self._rng.uniform(0, POLL_S)
+        for at in (delay_s, delay_s + 4 * POLL_S) if self.is_running else ():  # then for its chores
+            self._clock.after(at, self._turn)
 
     def _boot(self) -> None:
-        self._catalogue = Catalogue(
-            self._database, DEFAULT_CHANNEL, self._history, ContentCache(), lambda: self._now
-        )
-        self.newest = self._catalogue.newest()
-        self.steering = Steering(self._catalogue)
-        self._ledger = ReportWriter(self.reports, DEFAULT_CHANNEL, lambda: self._clock.now)
-        self._machine = self._sender = Sender(
-            self._identity,
+        self._core = PublisherCore(
+            self._now,
+            self.folder.path,
             DEFAULT_CHANNEL,
-            self.steering,
-            self._ledger,
             self._rng,
-            pushed=self.steering.plan().channel,
+            lambda: self._clock.now,
+            holder=self.name,
             chunk_bytes=self._chunk_bytes,
+            history=self._history,
+            open_database=self.folder.open_database,
         )
+        self.is_running = True
+        self._referee.started(self.folder, self.name)
 
     def _work(self) -> float:
-        self._referee.queues(self.name, self._sender.queue_lengths)
-        actions = self._sender.poll(self._now, self.link.room)
-        if any(isinstance(action, Notice) for action in actions):
-            self.newest = self._catalogue.newest()  # it may have been reissued
-            if self.newest:
-                self._referee.published(self.newest, None)
-        self._note_plan()
-        self._perform(actions)
-        self._ledger.save()
-        self._referee.queues(self.name, self._sender.queue_lengths)
-        return self._sender.deadline if self.link.room else inf
-
-    def _note_plan(self) -> None:
-        if (plan := self.steering.plan()) != self.plan:
-            self.plan = plan
-            aliases = self._sqlite.execute("SELECT version, digest FROM aliases").fetchall()
-            self._referee.planned(plan, aliases)
+        core, room, is_closing = self._core, self.link.room, self._give_up_at < inf
+        if self._now >= self._give_up_at:
+            self._perform([*core.give_up()])
+            self._referee.is_owed(self.folder, None)  # it has said so
+        if self._now >= self._give_up_at or (
+            is_closing and core.leave(self._now, room == SEND_WINDOW)
+        ):
+            self._exit()
+        elif service := core.serve(self._now):
+            if service is not self._machine:
+                self._connect(service)
+                self._referee.is_serving(self.folder, self.name)
+            self._referee.queues(self.name, service.sender.queue_lengths)
+            actions = service.poll(self._now, self.link.room)
+            self.folder.note_plan()
+            for action in actions:
+                if isinstance(action, Publish):
+                    self._referee.sent_from(self.folder, self.folder.wire, action.payload)
+            self._perform(actions)
+            self._referee.queues(self.name, service.sender.queue_lengths)
+            return min(service.deadline(self.link.room), self._now + POLL_S if is_closing else inf)
+        return inf
 
 
 class SimulatedDevice(_Party):
@@ -242,7 +236,7 @@ class SimulatedDevice(_Party):
         super().__init__(name, surroundings, link)
         self.identity, self._max_bytes_per_s = identity, max_bytes_per_s
         self.disk = SimulatedDisk(self._rng)
-        self.refuses: Callable[[int], bool] = lambda _version: False
+        self.rejects: Callable[[int], bool] = lambda _version: False
         self.current: Release | None = None
         self._current_order: tuple[int, int] | None = None
         self.activations: list[tuple[float, int]] = []
@@ -250,6 +244,14 @@ class SimulatedDevice(_Party):
     def lose_power(self) -> None:
         self.kill()
         self.disk.lose_power()
+
+    def play(self, episodes: int) -> None:
+        if self.is_running and self.current:
+            digest = bytes.fromhex(self.current.digest)
+            for _ in range(episodes):
+                score = self._referee.played(digest)
+                self.core.telemetry.add_episode(tag_of(digest), False, score, False, 0)
+            self._turn()
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:
@@ -260,7 +262,7 @@ class SimulatedDevice(_Party):
             self._clock.after(_REBOOT_S, self.start)
 
     def _boot(self) -> None:
-        self.follower = Follower(
+        self.core = SubscriberCore(
             self.identity,
             DEFAULT_CHANNEL,
             self.disk,
@@ -269,31 +271,32 @@ class SimulatedDevice(_Party):
             max_bytes=DEFAULT_MAX_BYTES,
             max_bytes_per_s=self._max_bytes_per_s,
         )
-        before, after = self._current_order, self.follower.lineup.current
+        before, after = self._current_order, self.core.selection.current
         is_lost = before and (after is None or after.head.order < before)
         if is_lost and self.name not in self._referee.rotten:
             self._referee.fail(f"{self.name} booted without the release that it had been running")
-        self._machine = self.follower
+        self.is_running = True
+        self._connect(self.core)
         self._judge()
 
     def _work(self) -> float:
-        if self.follower.install(self._now):
+        if self.core.install(self._now):
             self._judge()
-        self._perform(self.follower.poll(self._now))
-        self._referee.queues(self.name, self.follower.receiver.queue_lengths)
-        return self.follower.deadline
+        self._perform(self.core.poll(self._now))
+        self._referee.queues(self.name, self.core.receiver.queue_lengths)
+        return self.core.deadline
 
     def _check(self, release: Release) -> None:
-        if self.refuses(release.version):
-            raise ValueError("refused on purpose")
+        if self.rejects(release.version):
+            raise ValueError("rejected on purpose")
 
     def _judge(self) -> None:
-        signed = self.follower.store.accepted
+        signed = self.core.store.accepted
         head = signed.head if signed else None
         self._referee.accepted(self.name, *((head.order, head.digest) if head else ((0, 0), b"")))
         self._referee.disk(self.name, self.disk.used_bytes, len(self.disk.names()))
-        if self.follower.current is not self.current:
-            self.current, ready = self.follower.current, self.follower.lineup.current
+        if self.core.current is not self.current:
+            self.current, ready = self.core.current, self.core.selection.current
             self._current_order = ready.head.order if ready else None
             if self.current:
                 self._referee.activated(self.name, self.identity.name, self.current)

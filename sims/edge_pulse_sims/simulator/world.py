@@ -1,26 +1,20 @@
-"""One simulated fleet. Everything in it, keys included, follows from the seed."""
+"""One simulated fleet. All that happens in it follows from the seed."""
 
-from dataclasses import replace
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
 from random import Random
+from tempfile import TemporaryDirectory
 from typing import Self
 
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-
-from edge_pulse.catalogue.releases import History
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
+from edge_pulse.keys.rotation import revoke_device, rotate_keys
 from edge_pulse.protocol.actions import Notice
-from edge_pulse.protocol.publisher.sender import CHUNK_BYTES
-from edge_pulse.trust.credentials import (
-    Certificate,
-    DeviceIdentity,
-    PublisherIdentity,
-    TrustList,
-    founded_by,
-    public_half,
-    sign_statement,
-)
+from edge_pulse.protocol.messages import CHUNK_BYTES
+from edge_pulse.trust.credentials import DeviceIdentity
 from edge_pulse_sims.link_profiles import LinkProfile
 from edge_pulse_sims.simulator.clock import Clock
+from edge_pulse_sims.simulator.folder import SimulatedFolder
 from edge_pulse_sims.simulator.network import Broker, Link
 from edge_pulse_sims.simulator.parties import SimulatedDevice, SimulatedPublisher, Surroundings
 from edge_pulse_sims.simulator.referee import Referee
@@ -35,34 +29,43 @@ class World:
         seed: int,
         *,
         encrypt: bool = False,
-        history: int = History.releases,
+        history: int | None = None,
         chunk_bytes: int = CHUNK_BYTES,
     ) -> None:
         self.rng, self.clock, self.broker = Random(seed), Clock(), Broker()
         self.referee = Referee(self.clock, chunk_bytes)
         self._surroundings = Surroundings(self.clock, self.rng, self.referee)
-        self._history, self._chunk_bytes = History(history), chunk_bytes
-        self._root, self._signing = self._new_key(), self._new_key()
-        content_key = self.rng.randbytes(32) if encrypt else None
-        self._fleet = founded_by(self._root, public_half(self._signing), content_key)
-        self.devices: list[SimulatedDevice] = []
-        self._publishers: list[SimulatedPublisher] = []
+        self._history, self._chunk_bytes = history, chunk_bytes
+        self._resources = ExitStack()
+        self._scratch = Path(self._resources.enter_context(TemporaryDirectory("-edge-pulse")))
+        self.epoch = init_fleet(self._scratch / "fleet", encrypt).trust.epoch
+        self.folder = self._folder_at(self._scratch / "fleet")
+        self.devices: list[SimulatedDevice] = []  # without the revoked, which go on running
+        self.publishers: list[SimulatedPublisher] = []
+        self._enrolled = 0
         self.publisher = self.add_publisher()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for publisher in self._publishers:
-            publisher.close()
+        self._resources.close()
 
-    def add_publisher(self) -> SimulatedPublisher:
-        """A second one is a copy of the fleet folder, with a catalogue of its own."""
-        identity, link = PublisherIdentity(self._fleet, self._signing), self._link(DATA_CENTRE)
+    def copy_folder(self) -> SimulatedFolder:
+        copy = shutil.copytree(self.folder.path, self._scratch / f"copy-{len(self.publishers)}")
+        return self._folder_at(copy)
+
+    def add_publisher(self, folder: SimulatedFolder | None = None) -> SimulatedPublisher:
         publisher = SimulatedPublisher(
-            identity, self._surroundings, link, self._history, self._chunk_bytes
+            f"publisher-{len(self.publishers) + 1}",
+            self._surroundings,
+            self._link(DATA_CENTRE),
+            folder or self.folder,
+            self._history,
+            self._chunk_bytes,
         )
-        self._publishers.append(publisher)
+        self.publishers.append(publisher)
+        self._resources.callback(publisher.kill)
         publisher.start()
         return publisher
 
@@ -73,13 +76,9 @@ class World:
         max_bytes_per_s: float | None = None,
         identity: DeviceIdentity | None = None,
     ) -> SimulatedDevice:
-        name = f"robot-{len(self.devices) + 1}"
-        if identity is None:
-            key = self._new_key()
-            wrapping = X25519PrivateKey.from_private_bytes(key.private_bytes_raw())
-            certificate = Certificate(name, public_half(key), public_half(wrapping))
-            signed = sign_statement(certificate, self._fleet.id, self._root)
-            identity = DeviceIdentity(self._fleet, name, key, wrapping, signed)
+        self._enrolled += 1
+        name = f"robot-{self._enrolled}"
+        identity = identity or enroll_device(self.folder.path, name, self._scratch / name)
         link = self._link(profile)
         device = SimulatedDevice(identity, name, self._surroundings, link, max_bytes_per_s)
         self.devices.append(device)
@@ -87,30 +86,32 @@ class World:
         return device
 
     def rotate_keys(self, root: bool = False) -> None:
-        """As `edge-pulse rotate` does."""
-        old_root, self._signing = self._root, self._new_key()
-        self._root = self._new_key() if root else old_root
-        handed_to = public_half(self._root) if root else None
-        trust = TrustList(self.epoch + 1, (public_half(self._signing),), (), handed_to)
-        fleet = self._fleet.advanced_by(sign_statement(trust, self._fleet.id, old_root))
-        self._fleet = replace(fleet, content_key=fleet.content_key and self.rng.randbytes(32))
-        enrolled = frozenset(device.identity.certificate for device in self.devices)
-        self.publisher.use_keys(PublisherIdentity(self._fleet, self._signing, enrolled))
+        self.epoch = rotate_keys(self.folder.path, root=root).trust.epoch
+        self.folder.changed()
 
-    @property
-    def epoch(self) -> int:
-        return self._fleet.trust.epoch
+    def revoke(self, device: SimulatedDevice) -> None:
+        self.epoch = revoke_device(self.folder.path, device.name).trust.epoch
+        self.devices.remove(device)
+        self.referee.revoked(device.name)
+        self.folder.changed()
+
+    def restore(self, backup: Path) -> None:
+        """Stop the publishers, put the backup in place, and start the first again."""
+        for publisher in self.publishers:
+            publisher.kill()
+        self.folder.restore(backup)
+        self.publisher.start()
 
     def has_newest(self, device: SimulatedDevice) -> bool:
-        """Whether it runs what it is meant to, or holds that and has refused it."""
-        wanted, held = self.publisher.plan.of(device.identity.name), device.follower.store.held
+        """Whether it runs what it is meant to, or holds that and has rejected it."""
+        wanted, held = self.folder.plan.of(device.identity.name), device.core.store.held
         if wanted is None or held is None:
             return wanted is None
         head, current = held.signed.head, device.current
         is_held = (head.digest, head.is_pinned) == (wanted.digest, wanted.is_pinned)
         if not is_held or head.order < (self.epoch, wanted.version):
             return False
-        return device.refuses(head.version) or bool(current and current.version == head.version)
+        return device.rejects(head.version) or bool(current and current.version == head.version)
 
     def converge(self, within_s: float = SETTLE_S) -> float:
         """Run until every device has the newest release, and return how long that took."""
@@ -126,5 +127,7 @@ class World:
     def _link(self, profile: LinkProfile) -> Link:
         return Link(self.clock, self.rng, self.broker, profile)
 
-    def _new_key(self) -> Ed25519PrivateKey:
-        return Ed25519PrivateKey.from_private_bytes(self.rng.randbytes(32))
+    def _folder_at(self, path: Path) -> SimulatedFolder:
+        folder = SimulatedFolder(path, self.clock, self.referee)
+        self._resources.callback(folder.close)
+        return folder

@@ -1,13 +1,10 @@
 import shlex
-import time
-from contextlib import closing
 
 import pytest
 
 from edge_pulse.bundle.release import pack
-from edge_pulse.catalogue.cache import ContentCache
-from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.releases import Catalogue, History
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.channel import Channel
 from edge_pulse.cli.main import main
 from edge_pulse.codec import TensorSet
 from support.models import model
@@ -35,10 +32,10 @@ def store(fleet):
     """Add releases to the catalogue, with nothing sending them."""
 
     def add(*seeds, channel="default", who="trainer"):
-        with closing(Database.open(fleet)) as database:
-            catalogue = Catalogue(database, channel, History(), ContentCache(), time.time, who)
+        with Catalogue.open(fleet) as catalogue:
+            releases = Channel(catalogue, channel).releases
             for seed in seeds:
                 content = TensorSet.copy_of(pack(model(100, seed), {}, {}))
-                catalogue.add(lambda _, content=content: content)
+                releases.add(lambda _, content=content: content, who)
 
     return add

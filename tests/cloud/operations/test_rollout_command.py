@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from edge_pulse import Publisher, Subscriber
-from edge_pulse.catalogue.rollouts import RolloutProgress
+from edge_pulse.catalogue.rollouts import RolloutProgress, Settings
 from edge_pulse.cli.main import main
-from edge_pulse.rollouts.settings import Settings
 from support.paths import GOLDEN_FILES
 from support.staged_fleet import StagedFleet
 from support.waiting import wait_until

@@ -9,7 +9,7 @@ from edge_pulse import Publisher, Subscriber
 from edge_pulse_cloud.dashboard.address import Address
 from edge_pulse_cloud.dashboard.server import Dashboard
 from edge_pulse_cloud.status.view import FleetView
-from support.reporting import enroll_quickly, ledger_of, report, tally
+from support.reporting import enroll_quickly, report, reports_of, totals_of
 from support.waiting import wait_until
 
 NAME = "<b id=x>r&amp;\"'#1"
@@ -93,10 +93,10 @@ def test_a_thousand_robots_can_be_searched_sorted_and_paged(
     names = [f"robot-{number}" for number in range(1, 1001)]
     enroll_quickly(fleet, enroll, names)
     [release] = publish(1)
-    with ledger_of(fleet) as ledger:
+    with reports_of(fleet) as reports:
         for number, name in enumerate(names, start=1):
-            report(ledger, name, release, episode_totals=(tally(release, [-number]),))
-        ledger.record_loss("robot-777")
+            report(reports, name, release, episode_totals=(totals_of(release, [-number]),))
+        reports.record_loss("robot-777")
     page.goto(dashboard.url)
     listed = page.locator("#robots .name")
 
@@ -109,8 +109,8 @@ def test_a_thousand_robots_can_be_searched_sorted_and_paged(
     expect(page.locator(".events")).to_contain_text("activated v1")
     scrolled = page.evaluate("scrollTo(0, 500), scrollY")
 
-    with ledger_of(fleet) as ledger:
-        ledger.record_loss("robot-951")
+    with reports_of(fleet) as reports:
+        reports.record_loss("robot-951")
     expect(page.locator(".events")).to_contain_text("lost its connection")
     assert page.evaluate("[scrollY, document.activeElement.textContent]") == [scrolled, "robot-951"]
     assert scrolled > 0

@@ -14,7 +14,7 @@ from edge_pulse.cli.main import main
 from edge_pulse_cloud.dashboard import feed, metrics, server
 from edge_pulse_cloud.dashboard.address import Address
 from edge_pulse_cloud.status.view import FleetView
-from support.reporting import enroll_quickly, ledger_of, report, tally
+from support.reporting import enroll_quickly, report, reports_of, totals_of
 from support.waiting import wait_until
 
 
@@ -44,10 +44,14 @@ def test_metrics_parse_and_their_series_are_bounded(fleet, enroll, publish, dash
     names = ['a"} 1\\n,é', "b", "c"]
     enroll_quickly(fleet, enroll, names)
     releases = publish(1, 2, 3)
-    with ledger_of(fleet) as ledger:
+    with reports_of(fleet) as reports:
         for name, release in zip(names, releases, strict=True):
             report(
-                ledger, name, release, episode_totals=(tally(release, [10, 20]),), bytes_received=4
+                reports,
+                name,
+                release,
+                episode_totals=(totals_of(release, [10, 20]),),
+                bytes_received=4,
             )
 
     samples = {

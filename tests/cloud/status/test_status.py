@@ -13,7 +13,7 @@ from edge_pulse.keys.rotation import revoke_device
 from edge_pulse.protocol.reports import Rejection
 from edge_pulse_cloud.status.view import FleetView
 from support.paths import GOLDEN_FILES
-from support.reporting import enroll_quickly, ledger_of, report, tag, tally
+from support.reporting import enroll_quickly, report, reports_of, tag, totals_of
 
 GOLDEN = GOLDEN_FILES / "status-v1.json"
 
@@ -37,15 +37,15 @@ def test_presence_follows_the_will_and_the_age_of_a_report(fleet, enroll, publis
     expected = ["online", "offline", "stopped", "silent", "elsewhere", "never"]
     enroll_quickly(fleet, enroll, expected)
     [release] = publish(1)
-    with ledger_of(fleet) as ledger:
-        report(ledger, "online", release)
-        report(ledger, "offline", release)
-        ledger.record_loss("offline")
-        report(ledger, "stopped", release, is_last=True)
-    with ledger_of(fleet, age_s=600) as ledger:
-        report(ledger, "silent", release)
-    with ledger_of(fleet, "night") as ledger:
-        report(ledger, "elsewhere", release)
+    with reports_of(fleet) as reports:
+        report(reports, "online", release)
+        report(reports, "offline", release)
+        reports.record_loss("offline")
+        report(reports, "stopped", release, is_last=True)
+    with reports_of(fleet, age_s=600) as reports:
+        report(reports, "silent", release)
+    with reports_of(fleet, "night") as reports:
+        report(reports, "elsewhere", release)
 
     assert devices_of(fleet)["silent"].presence == "unknown"
     with Publisher(fleet, no_broker):
@@ -62,10 +62,10 @@ def test_pins_are_explained_and_reissued_versions_show_their_origin(
     command("group", "add", "lab", "a", "b")
     command("pin", "1", "--group", "lab")
     command("pin", "2", "--device", "b")
-    with ledger_of(fleet) as ledger:
-        report(ledger, "a", first, version=3)
-        report(ledger, "b", first, version=3)
-        report(ledger, "c", second)
+    with reports_of(fleet) as reports:
+        report(reports, "a", first, version=3)
+        report(reports, "b", first, version=3)
+        report(reports, "c", second)
 
     rows = {line[0]: line for line in command("status").splitlines() if line[1:2] == " "}
     assert "v1 (as 3)" in rows["a"]
@@ -85,16 +85,27 @@ def test_returns_are_pooled_without_mixed_episodes_or_revoked_devices(fleet, enr
     for name in ("a", "b", "stolen"):
         enroll(name)
     first, second = publish(1, 2)
-    with ledger_of(fleet) as ledger:
+    with reports_of(fleet) as reports:
         report(
-            ledger, "a", first, episode_totals=(tally(first, [1, 2, 6], falls=1),), bytes_received=5
+            reports,
+            "a",
+            first,
+            episode_totals=(totals_of(first, [1, 2, 6], falls=1),),
+            bytes_received=5,
         )
-        mixed = tally(first, [500], 1, is_mixed=True), tally(second, [7], 2, is_mixed=True)
+        mixed = totals_of(first, [500], 1, is_mixed=True), totals_of(second, [7], 2, is_mixed=True)
         report(
-            ledger, "a", first, run=1, episode_totals=(tally(first, [9]), *mixed), bytes_received=7
+            reports,
+            "a",
+            first,
+            run=1,
+            episode_totals=(totals_of(first, [9]), *mixed),
+            bytes_received=7,
         )
-        report(ledger, "b", second, episode_totals=(tally(first, [20, 30], falls=2),))
-        report(ledger, "stolen", first, episode_totals=(tally(first, [1e9]),), bytes_received=1000)
+        report(reports, "b", second, episode_totals=(totals_of(first, [20, 30], falls=2),))
+        report(
+            reports, "stolen", first, episode_totals=(totals_of(first, [1e9]),), bytes_received=1000
+        )
     revoke_device(fleet, "stolen")
 
     status = FleetView(fleet).status()
@@ -116,8 +127,8 @@ def test_a_reason_cannot_drive_the_terminal(fleet, enroll, publish, command):
     enroll("a")
     first, second = publish(1, 2)
     reason = "\x1b[2J\x9b\nforged\u202e"
-    with ledger_of(fleet) as ledger:
-        report(ledger, "a", first, rejection=Rejection(2, tag(second), reason), is_stale=True)
+    with reports_of(fleet) as reports:
+        report(reports, "a", first, rejection=Rejection(2, tag(second), reason), is_stale=True)
 
     text, line = command("status"), command("status", "--json")
     assert r"\x1b[2J\x9b\nforged\u202e" in text
@@ -147,8 +158,8 @@ def test_history_outlasts_the_releases_that_are_kept(publish, command, monkeypat
 
 def test_it_reads_while_another_writes(fleet, publish, command):
     publish(1)
-    with closing(Database.open(fleet)) as database, database.writing() as sql:
-        sql.execute("DELETE FROM releases")
+    with closing(Database.open(fleet)) as database:
+        database.run("DELETE FROM releases")
         assert "Release  v1 (newest)" in command("status")
 
 
@@ -183,9 +194,9 @@ def has_fields(found, golden):
 def test_the_json_keeps_every_field_of_format_1(fleet, enroll, publish, command):
     enroll("a")
     first, second = publish(1, 2)
-    rejection, tallies = Rejection(2, tag(second), "why"), (tally(first, [1, 2]),)
-    with ledger_of(fleet) as ledger:
-        report(ledger, "a", first, rejection=rejection, episode_totals=tallies)
+    rejection, tallies = Rejection(2, tag(second), "why"), (totals_of(first, [1, 2]),)
+    with reports_of(fleet) as reports:
+        report(reports, "a", first, rejection=rejection, episode_totals=tallies)
     found = {name: json.loads(command(name, "--json")) for name in ("status", "history")}
     assert found["status"]["format"] == found["history"]["format"] == 1
     assert has_fields(found, json.loads(GOLDEN.read_text()))

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from edge_pulse import Publisher, Subscriber
-from edge_pulse.catalogue.releases import Catalogue
+from edge_pulse.catalogue.catalogue import Catalogue
 from edge_pulse.cli.main import main
-from edge_pulse.keys.folders import enroll_device, init_fleet
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_cloud.training import checkpoints
 from edge_pulse_sims.processes import Child
 from support.lossy_mqtt import LossyMqtt

@@ -6,8 +6,7 @@ from itertools import pairwise
 import pytest
 
 from edge_pulse.protocol.actions import Publish
-from edge_pulse.protocol.messages import Chunk
-from edge_pulse.protocol.publisher.sender import CHUNK_BYTES
+from edge_pulse.protocol.messages import CHUNK_BYTES, Chunk
 from edge_pulse.protocol.wire import kind_of
 from edge_pulse_sims.link_profiles import PROFILES
 from edge_pulse_sims.simulator.network import Faults
@@ -48,7 +47,7 @@ def test_the_head_reveals_a_lost_last_patch(world):
     device.link.drop = lambda topic, _: topic.endswith("/step")
     world.publisher.publish(training.update())
     assert world.converge() < 5
-    assert device.follower.snapshots == 1
+    assert device.core.sync.snapshots == 1
 
 
 def test_a_lost_last_patch_and_head_are_revealed_by_the_next_head(world):
@@ -108,13 +107,13 @@ def test_a_slow_link_skips_versions_holds_up_nobody_and_returns_to_step_patches(
     training = Training(0, 15_000, 1)  # each patch takes the slow link about 6 s
     _, slow, fast = started(world, training, NARROW, WIFI)
     published_at = train(world, training, 300, every_s=1)
-    assert not slow.follower.receiver.streaming
+    assert not slow.core.receiver.streaming
     assert len(slow.activations) < 100
     assert slow.link.most_queued < 60
 
     slow.link.profile = WIFI
     train(world, training, 60, every_s=1)
-    assert slow.follower.receiver.streaming
+    assert slow.core.receiver.streaming
     assert worst_lag_s(slow, published_at) < 40  # every patch in turn would take 1,500 s
     assert worst_lag_s(fast, published_at) < 0.2
     before = len(slow.activations)
@@ -134,7 +133,7 @@ def test_chunks_of_two_snapshots_and_late_patches_never_mix():
         tap.start()
         source.converge()
         train(source, Training(1, 1000, 0.5), 2, every_s=5)
-        assert tap.follower.snapshots == 1  # besides the first, before it was killed
+        assert tap.core.sync.snapshots == 1  # besides the first, before it was killed
         source.publisher.kill()
         for _ in range(20):
             device = source.add_device(WIFI)

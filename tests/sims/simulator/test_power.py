@@ -69,7 +69,7 @@ def test_rot_falls_back_to_the_previous_release_and_one_transfer_repairs_it(
     device.start()
     assert device.current.version == 4
     world.converge()
-    assert device.follower.patches + device.follower.snapshots == 1
+    assert device.core.sync.patches + device.core.sync.snapshots == 1
     device.lose_power()
     device.start()
     assert device.current.version == 5
@@ -86,19 +86,19 @@ def test_rot_of_the_first_snapshot_still_leaves_a_release(world, rotten):
     device.start()
     assert device.current.version == (1 if rotten == ".snapshot" else 3)
     world.converge()
-    assert device.follower.patches + device.follower.snapshots <= 1
+    assert device.core.sync.patches + device.core.sync.snapshots <= 1
 
 
 def test_a_rotten_device_still_shows_a_restored_publisher_its_head(world):
     device, training = world.add_device(WIFI), Training(0, 2000, 0.5)
     deliver(world, training, 1)
-    backup = world.publisher.backup()
+    backup = world.folder.backup()
     deliver(world, training, 3)
     world.referee.rotten.add(device.name)
     device.kill()
     device.disk.truncate(max(device.disk.names()), 500)
     world.broker.retained.clear()
-    world.publisher.restore(backup)
+    world.restore(backup)
     device.start()
     world.converge()
     assert device.current.version == 5
@@ -111,7 +111,9 @@ def test_a_full_device_disk_is_reported_and_costs_no_second_download(world):
     patch_bytes = world.publisher.publish(training.update()).patch_bytes
     world.clock.run(200)
     assert device.current.version == 1
-    assert ["No space left" in notice.message for notice in world.notices("store_error")] == [True]
+    assert ["No space left" in notice.message for notice in world.notices("store_error")] == [
+        True
+    ] * 3
     device.disk.capacity_bytes = inf
     assert world.converge() < 31
     assert device.link.bytes_down - before < 1.2 * patch_bytes
@@ -120,12 +122,12 @@ def test_a_full_device_disk_is_reported_and_costs_no_second_download(world):
 def test_a_full_publisher_disk_refuses_the_release_and_still_serves(world):
     training = Training(0, 20_000, 1)
     deliver(world, training, 1)
-    world.publisher.fill_disk()
+    world.folder.is_full = True
     assert world.publisher.publish(training.update()) is None
     assert "free some room" in world.notices("store_error")[0].message
     device = world.add_device(WIFI)
     world.converge()
-    world.publisher.fill_disk(False)
+    world.folder.is_full = False
     assert deliver(world, training, 1).version == device.current.version == 2
 
 
@@ -155,12 +157,12 @@ def test_a_restored_fleet_folder_continues_above_the_later_head(
 ):
     device, training = world.add_device(WIFI), Training(0, 2000, 0.1)
     restored = deliver(world, training, 2)
-    backup = world.publisher.backup()
+    backup = world.folder.backup()
     deliver(world, training, 3)
     if broker_forgets:
         world.broker.crash()
         world.broker.is_up = True
-    world.publisher.restore(backup)
+    world.restore(backup)
     for _ in range(published_after):
         restored = world.publisher.publish(training.update())
     world.converge(within_s=60)
@@ -176,15 +178,16 @@ def test_two_agents_with_one_identity_are_reported_by_name(world):
         device.start()
         world.clock.run(100)
     assert not world.notices("shared_identity")
-    twin = world.add_device(WIFI, identity=device.identity)
+    duplicate = world.add_device(WIFI, identity=device.identity)
     deliver(world, Training(1, 2000, 0.1), 1)
     world.clock.run(600)
     assert [notice.fields for notice in world.notices("shared_identity")] == [{"device": "robot-1"}]
-    assert twin.link.bytes_up < 20_000  # about a status and two reports a minute
+    assert duplicate.link.bytes_up < 20_000  # about a status and two reports a minute
 
 
 def test_two_copies_of_a_fleet_folder_are_reported_and_do_not_spin(world):
-    devices, copy = [world.add_device(WIFI) for _ in range(3)], world.add_publisher()
+    devices = [world.add_device(WIFI) for _ in range(3)]
+    copy = world.add_publisher(world.copy_folder())
     world.clock.run(1)
     world.publisher.publish(Training(0, 2000, 1).update())
     copy.publish(Training(1, 2000, 1).update())
@@ -222,7 +225,7 @@ def test_a_power_cut_while_pruning_leaves_no_patch_without_its_base(writes):
     for seed in range(8):
         with World(seed) as world:
             device, training = world.add_device(WIFI), Training(0, 300, 1)
-            device.refuses = lambda version: version > 1  # so that booting reads every chain
+            device.rejects = lambda version: version > 1  # so that booting reads every chain
             deliver(world, training, 6)
             device.disk.writes_until_cut = writes
             world.publisher.publish(training.update())

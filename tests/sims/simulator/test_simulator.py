@@ -10,11 +10,16 @@ import pytest
 
 from edge_pulse import Publisher
 from edge_pulse.cli.main import main
+from edge_pulse.disk import FileLock
 from edge_pulse.protocol import download
 from edge_pulse.protocol.device import heads as heads
 from edge_pulse.protocol.device import receiver
-from edge_pulse.subscribing import core as follower
+from edge_pulse.publishing.core import PublisherCore
+from edge_pulse.publishing.service import Service
+from edge_pulse.rollouts.comparison import Comparison
+from edge_pulse.rollouts.stages import Step
 from edge_pulse.subscribing import release_store as device
+from edge_pulse.subscribing import sync
 from edge_pulse_sims.simulator.chaos import run_seed
 from edge_pulse_sims.simulator.disk import SimulatedDisk
 from support.models import model, trained
@@ -29,7 +34,11 @@ def simulate(*arguments, **environment):
 def test_300_seeds_pass_and_exercise_the_recovery_paths():
     result = simulate("--seeds", "300")
     assert result["failed"] == {}
-    for event in ("link_slow", "link_recovered", "store_error", "store_damaged", "foreign_head"):
+    for event in (
+        *("link_slow", "link_recovered", "store_error", "store_damaged", "foreign_head", "unsent"),
+        *("rollout_promoted", "rollout_rolled_back", "trust_changed", "foreign_trust"),
+        "reports_damaged",
+    ):
         assert result["counts"][event] > 0
 
 
@@ -64,11 +73,39 @@ def no_retry(patch):
 
 
 def no_result_check(patch):
-    patch.setattr(follower, "apply_all", lambda base, *rest: base or device.apply_all(base, *rest))
+    patch.setattr(sync, "apply_all", lambda base, *rest: base or device.apply_all(base, *rest))
 
 
 def no_order_check(patch):
     patch.setattr(heads.Heads, "is_new", lambda self, head: head != self.accepted)
+
+
+def lease_for_everyone(patch):
+    patch.setattr(FileLock, "acquire", lambda *_: True)
+
+
+def standby_leaves_at_once(patch):
+    leave = PublisherCore.leave
+    patch.setattr(
+        PublisherCore, "leave", lambda core, *rest: not core.service or leave(core, *rest)
+    )
+
+
+def promotes_without_episodes(patch):
+    patch.setattr(Step, "_lack", lambda _: None)
+    patch.setattr("edge_pulse.rollouts.stages._returns", str)
+
+
+def blind_to_worse_returns(patch):
+    patch.setattr(Comparison, "log_odds", lambda *_, **__: inf)
+
+
+def blind_to_new_keys(patch):
+    patch.setattr(Service, "_has_current_keys", True)
+
+
+def adopts_no_trust_list(patch):
+    patch.setattr(Service, "_adopt", lambda *_: None)
 
 
 @pytest.mark.parametrize(
@@ -80,6 +117,12 @@ def no_order_check(patch):
         (no_retry, "did not converge"),
         (no_result_check, "never published"),
         (no_order_check, "accepted head fell"),
+        (lease_for_everyone, "both send"),
+        (standby_leaves_at_once, "was never sent"),
+        (promotes_without_episodes, "no device had tried it"),
+        (blind_to_worse_returns, "it does worse"),
+        (blind_to_new_keys, "keys that have been replaced"),
+        (adopts_no_trust_list, "did not adopt"),
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant, symptom):

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.keys.folders import enroll_device, init_fleet
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_cloud.training import checkpoints
 from edge_pulse_sims.bench.paper.plan import PaperPlan
 from edge_pulse_sims.brokers import LocalBroker

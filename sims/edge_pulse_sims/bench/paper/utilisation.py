@@ -17,7 +17,7 @@ import msgspec
 import numpy as np
 
 from edge_pulse import EdgePulseError, Publisher, Subscriber, Uploads
-from edge_pulse.keys.folders import enroll_device, init_fleet
+from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_sims.bench.paper.plan import PaperPlan
 from edge_pulse_sims.brokers import LocalBroker
 from edge_pulse_sims.link_profiles import LinkProfile

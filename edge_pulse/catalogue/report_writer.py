@@ -1,0 +1,219 @@
+"""Stores what a channel's devices report. Trouble with that file never stops the publishing."""
+
+import fcntl
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from edge_pulse.catalogue.database import Database, OpenDatabase
+from edge_pulse.catalogue.reports import COUNTS, Reports
+from edge_pulse.catalogue.schema import REPORTS
+from edge_pulse.errors import DamageError, StoreError
+from edge_pulse.protocol.publisher.reports import Cursor
+from edge_pulse.protocol.reports import Report, ReportBody
+
+MAX_EVENTS_PER_DEVICE = 50
+MAX_TOTALS_PER_DEVICE = 200
+MAX_UNSAVED = 100_000
+
+_REPORTED = ("held_version", "held_tag", "active_version", "active_tag", "is_stale", *COUNTS)
+_COLUMNS = (*Cursor._fields, "is_online", "seen_at", "epoch", *_REPORTED)
+_SAVE_DEVICE = (
+    f"INSERT INTO devices (channel, name, {', '.join(_COLUMNS)}) "
+    f"VALUES (?, ?{', ?' * len(_COLUMNS)}) ON CONFLICT (channel, name) DO UPDATE SET "
+    + ", ".join(f"earlier_{c} = earlier_{c} + (run != excluded.run) * {c}" for c in COUNTS)
+    + "".join(f", {column} = excluded.{column}" for column in _COLUMNS)
+)
+
+
+class _Known(NamedTuple):
+    cursor: Cursor
+    is_online: bool
+    active_version: int
+    is_stale: bool
+    rejected: tuple[int | None, bytes | None, str | None]
+
+
+_NEVER_SEEN = _Known(Cursor(b"", 0, 0, 0), False, 0, False, (None, None, None))
+
+
+class SetAside(StoreError):
+    """The file was damaged, and the next call starts a new one."""
+
+
+class ReportWriter:
+    """For the holder of the channel's lease. `save` opens the file, and stores what it records."""
+
+    def __init__(
+        self,
+        fleet_folder: Path,
+        channel: str,
+        wall_clock: Callable[[], float],
+        open_database: OpenDatabase = Database.open,
+    ) -> None:
+        self._path, self._channel = fleet_folder / REPORTS.file, channel
+        self._wall_clock, self._open_database = wall_clock, open_database
+        self._database: Database | None = None
+        self._inode: int | None = None
+        self._known: dict[str, _Known] = {}
+        self._unsaved: deque[tuple[str, tuple[object, ...]]] = deque(maxlen=MAX_UNSAVED)
+        self._grown: set[str] = set()
+
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self._unsaved) or self._database is None
+
+    def cursor(self, device: str) -> Cursor | None:
+        return self._known[device].cursor if device in self._known else None
+
+    def record(self, device: str, report: Report, body: ReportBody) -> bool:
+        before, now = self._known.get(device, _NEVER_SEEN), self._wall_clock()
+        cursor = Cursor(report.instance, report.run, report.sequence, report.connection)
+        rejection = body.rejection
+        rejected = msgspec.structs.astuple(rejection) if rejection else before.rejected
+        is_news = rejected != before.rejected
+        self._known[device] = _Known(
+            cursor, not report.is_last, body.active_version, body.is_stale, rejected
+        )
+        values = (getattr(body, name) for name in _REPORTED)
+        self._queue(_SAVE_DEVICE, device, *cursor, not report.is_last, now, report.epoch, *values)
+        for totals in body.episode_totals:
+            self._grown.add(device)
+            self._queue(
+                "INSERT OR REPLACE INTO tallies VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                device,
+                report.run,
+                *msgspec.structs.astuple(totals),
+                now,
+            )
+        if not before.is_online or before.cursor.run != report.run:
+            self._event(device, "online")
+        if is_news and rejection:
+            self._event(device, "rejected", rejection.version, rejection.reason)
+            self._queue(
+                "UPDATE devices SET rejected_version = ?3, rejected_tag = ?4, rejection = ?5, "
+                "rejected_at = ?6 WHERE channel = ?1 AND name = ?2",
+                device,
+                *rejected,
+                now,
+            )
+        if body.active_version not in (0, before.active_version):
+            self._event(device, "activated", body.active_version)
+        if body.is_stale != before.is_stale:
+            self._event(device, "stale" if body.is_stale else "fresh")
+        if report.is_last:
+            self._event(device, "stopped")
+        return is_news
+
+    def record_loss(self, device: str) -> None:
+        if self._known[device].is_online:
+            self._known[device] = self._known[device]._replace(is_online=False)
+            self._queue("UPDATE devices SET is_online = 0 WHERE channel = ? AND name = ?", device)
+            self._event(device, "offline")
+
+    def save(self) -> None:
+        """If this raises StoreError, the next call tries again."""
+        with self._opened() as database:
+            if not self._unsaved:
+                return
+            with database.writing():
+                for statement, values in self._unsaved:
+                    database.run(statement, *values)
+                for device in self._grown:
+                    whose = "channel = ? AND device = ?", self._channel, device
+                    database.keep_last(MAX_EVENTS_PER_DEVICE, "events", *whose)
+                    database.keep_last(MAX_TOTALS_PER_DEVICE, "tallies", *whose)
+        self._unsaved.clear()
+        self._grown.clear()
+
+    @contextmanager
+    def reading(self) -> Iterator[Reports]:
+        with self._opened() as database, database.reading():
+            yield Reports(database, self._channel)
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+        self._database = None
+
+    def _event(self, device: str, kind: str, version: int = 0, reason: str = "") -> None:
+        self._grown.add(device)
+        self._queue(
+            "INSERT INTO events (channel, device, at, kind, version, reason) "
+            "VALUES (?, ?, ?, ?, ?, ?)",
+            device,
+            self._wall_clock(),
+            kind,
+            version,
+            reason,
+        )
+
+    def _queue(self, statement: str, device: str, *values: object) -> None:
+        self._unsaved.append((statement, (self._channel, device, *values)))
+
+    @contextmanager
+    def _opened(self) -> Iterator[Database]:
+        if self._database and self._inode != _inode_of(self._path):
+            self._start_over()  # an operator, or another channel's publisher, has moved the file
+        try:
+            yield self._database or self._open()
+        except DamageError as error:
+            aside = self._set_aside()
+            raise SetAside(
+                f"{self._path} was damaged ({error.__cause__}), and is now {aside.name}; devices "
+                "will report again, but their earlier events and returns are lost"
+            ) from error
+
+    def _open(self) -> Database:
+        self._inode = _inode_of(self._path)
+        database = self._open_database(self._path.parent, REPORTS)
+        self._inode = self._inode or _inode_of(self._path)
+        try:
+            stored = Reports(database, self._channel).devices()
+        except StoreError:
+            database.close()
+            raise
+        for row in stored:
+            cursor = Cursor(row.instance, row.run, row.sequence, row.connection)
+            rejected = row.rejected_version, row.rejected_tag, row.rejection
+            known = _Known(
+                cursor, bool(row.is_online), row.active_version, bool(row.is_stale), rejected
+            )
+            self._known.setdefault(row.name, known)
+        self._database = database
+        return database
+
+    def _start_over(self) -> None:
+        """All that devices say is news to a new file. Their cursors still defeat replays."""
+        self.close()
+        self._known = {n: _NEVER_SEEN._replace(cursor=k.cursor) for n, k in self._known.items()}
+
+    def _set_aside(self) -> Path:
+        aside = self._path.with_name(f"{REPORTS.file}.damaged")
+        try:
+            folder = os.open(self._path.parent, os.O_RDONLY)
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX)  # another channel's publisher may be doing this
+                if self._inode == _inode_of(self._path):
+                    for log in ("-wal", "-shm"):  # first, or a new file could get the old log
+                        Path(f"{self._path}{log}").unlink(missing_ok=True)
+                    self._path.replace(aside)
+            finally:
+                os.close(folder)
+        except OSError as error:
+            raise StoreError(
+                f"{self._path} is damaged, and cannot be moved ({error.strerror}); {REPORTS.remedy}"
+            ) from error
+        self._start_over()
+        return aside
+
+
+def _inode_of(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_ino
+    return None
