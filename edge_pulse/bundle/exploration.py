@@ -40,6 +40,4 @@ class Exploration(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def parse_exploration(text: bytes) -> Exploration:
-    return parse_versioned(
-        Exploration, text, EXPLORATION_FILE, EXPLORATION_FORMAT, "docs/reference/release-files.md"
-    )
+    return parse_versioned(Exploration, text, EXPLORATION_FILE, EXPLORATION_FORMAT)

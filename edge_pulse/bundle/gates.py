@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from edge_pulse.bundle.release import Release
+from edge_pulse.bundle.versioned_json import parse_versioned
 from edge_pulse.containers import onnx, safetensors
 from edge_pulse.containers.finders import find_spans
 from edge_pulse.containers.spans import MalformedError
@@ -31,12 +32,9 @@ _REVISION = re.compile(r"(.+?)(-v\d+)?", re.DOTALL)
 _Rows = NDArray[np.float32]
 
 
-class _FormatOnly(msgspec.Struct):
-    format: int
-
-
 # An unknown field is refused, since it could be a gate.
-class _GatesFile(_FormatOnly, omit_defaults=True, forbid_unknown_fields=True):
+class _GatesFile(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    format: int
     robot: str | None = None
     joints: list[str] | None = None
     tolerance: float = 1e-3
@@ -93,18 +91,10 @@ def parse_gates(text: bytes) -> Gates:
     if len(text) > MAX_GATES_BYTES:
         raise EdgePulseError(f"{GATES_FILE} is over {MAX_GATES_BYTES} bytes; give fewer probes")
     try:
-        json = text.decode("utf-8-sig")
-        found = msgspec.json.decode(json, type=_FormatOnly).format
-        if found != GATES_FORMAT:
-            raise EdgePulseError(
-                f"it has format {found} and this edge-pulse reads {GATES_FORMAT}, so upgrade it"
-            )
-        file = msgspec.json.decode(json, type=_GatesFile)
+        file = parse_versioned(_GatesFile, text, "it", GATES_FORMAT)
         return Gates(file.robot, file.joints, file.observations, file.actions, file.tolerance)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, EdgePulseError) as error:
-        raise EdgePulseError(
-            f"cannot read {GATES_FILE}: {error}; see docs/reference/release-files.md"
-        ) from error
+    except EdgePulseError as error:
+        raise EdgePulseError(f"cannot read {GATES_FILE}: {error}") from error
 
 
 def check_release(

@@ -118,6 +118,4 @@ class PolicyDescription(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
 
 def parse_policy(text: bytes) -> PolicyDescription:
     """Read a `policy.json`. Unknown fields are refused, since ignoring one could change actions."""
-    return parse_versioned(
-        PolicyDescription, text, POLICY_FILE, POLICY_FORMAT, "docs/reference/release-files.md"
-    )
+    return parse_versioned(PolicyDescription, text, POLICY_FILE, POLICY_FORMAT)

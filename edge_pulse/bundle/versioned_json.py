@@ -6,6 +6,7 @@ import msgspec
 
 from edge_pulse.errors import EdgePulseError
 
+_PAGE = "docs/reference/release-files.md"
 _Parsed = TypeVar("_Parsed")
 
 
@@ -13,8 +14,8 @@ class _FormatOnly(msgspec.Struct):
     format: int = 1
 
 
-def parse_versioned(kind: type[_Parsed], text: bytes, name: str, known: int, page: str) -> _Parsed:
-    """`known` is the format that `kind` has, and `page` documents the file."""
+def parse_versioned(kind: type[_Parsed], text: bytes, name: str, known: int) -> _Parsed:
+    """`known` is the format that `kind` has, and `name` is what errors call the file."""
     try:
         json = text.decode("utf-8-sig")
         found = msgspec.json.decode(json, type=_FormatOnly).format
@@ -25,4 +26,4 @@ def parse_versioned(kind: type[_Parsed], text: bytes, name: str, known: int, pag
             )
         return msgspec.json.decode(json, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise EdgePulseError(f"{name} is invalid: {error}; see {page}") from error
+        raise EdgePulseError(f"{name} is invalid: {error}; see {_PAGE}") from error

@@ -74,7 +74,8 @@ def test_a_nan_inside_an_onnx_file_is_found():
 
 
 @pytest.mark.parametrize(
-    "text", [b"", b"\xff", b'{"format":2}', b'{"format":1,"payload_kg":3}', GOLDEN[:-9] + b"]]}"]
+    "text",
+    [b"", b"\xff", b"{}", b'{"format":2}', b'{"format":1,"payload_kg":3}', GOLDEN[:-9] + b"]]}"],
 )
 def test_gates_that_cannot_be_read_are_not_skipped(text):
     with pytest.raises(EdgePulseError, match=r"cannot read gates\.json"):
