@@ -1,99 +1,167 @@
-"""Reads the storages that a torch pickle mentions, from its opcodes. Nothing is unpickled."""
+"""Reads a pickle as data.
 
+`pickle` is not used. The opcodes are replayed here, and every import or call that they ask for
+becomes an inert record of the request, so no name in a file can reach any code.
+"""
+
+import io
 import pickletools
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
-import ml_dtypes
-import numpy as np
+from edge_pulse.containers.spans import CutShortError
 
-from edge_pulse.containers.spans import BYTE, MalformedError, is_shape
+MAX_OPCODES = 4_000_000
 
-_TYPES: dict[str, Any] = {
-    "Half": "<f2",
-    "Float": "<f4",
-    "Double": "<f8",
-    "BFloat16": ml_dtypes.bfloat16,
-    "Char": "i1",
-    "Short": "<i2",
-    "Int": "<i4",
-    "Long": "<i8",
-    "QInt8": "i1",
-    "QInt32": "<i4",
-    "ComplexFloat": "<c8",
-    "ComplexDouble": "<c16",
-}
-_DTYPES = {f"{name}Storage": np.dtype(dtype) for name, dtype in _TYPES.items()}
-_TUPLES = {"EMPTY_TUPLE", "TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"}
+_LITERALS = re.compile(r"(SHORT_)?(BIN)?(INT|LONG|FLOAT|STRING|UNICODE|BYTES|BYTEARRAY)\d?")
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 
 
-@dataclass
-class Storage:
-    dtype: np.dtype[Any]
-    shapes: list[tuple[int, ...]] = field(default_factory=list)  # of views, in memory order
+@dataclass(frozen=True)
+class Name:
+    """A class or function that the pickle names."""
+
+    text: str
 
 
-def find_storages(pickled: bytes) -> dict[str, Storage]:
-    """Return the storages by key, in order of first mention."""
-    machine = _Machine()
-    try:
-        for opcode, argument, _ in pickletools.genops(pickled):
-            machine.step(opcode, argument)
-    # An odd escape in a string gives a warning, which the application may have made an error.
-    except (ValueError, LookupError, OverflowError, Warning):
-        raise MalformedError from None
-    return machine.storages
+@dataclass(eq=False, repr=False)
+class Record:
+    """An object that the pickle would have made by calling `name`."""
+
+    name: str
+    args: tuple[Any, ...]
+    state: Any = None
+    items: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def fields(self) -> dict[Any, Any]:
+        return self.state if isinstance(self.state, dict) else {}
 
 
-class _Machine:
-    """Follows the stack with numbers, text and tuples. Any other object stands as None."""
+class Table(dict[Any, Any]):
+    """An OrderedDict. That of a torch module lists the submodules in its state."""
 
-    def __init__(self) -> None:
-        self.storages: dict[str, Storage] = {}
-        self._stack: list[object] = []
-        self._marks: list[int] = []
-        self._memo: dict[object, object] = {}
+    state: Any = None
 
-    def step(self, opcode: pickletools.OpcodeInfo, argument: Any) -> None:
-        name = opcode.name
-        if name == "MARK":
-            self._marks.append(len(self._stack))
-        elif name.endswith("PUT") or name == "MEMOIZE":
-            self._memo[len(self._memo) if argument is None else argument] = self._stack[-1]
-        elif name.endswith("GET"):
-            self._stack.append(self._memo[argument])
-        else:
-            result = self._result(name, argument, self._pop(opcode.stack_before))
-            self._stack += [result] * len(opcode.stack_after)
 
-    def _pop(self, wanted: list[pickletools.StackObject]) -> list[object]:
-        if pickletools.markobject in wanted:
-            start = self._marks.pop() - wanted.index(pickletools.markobject)
-        else:
-            start = len(self._stack) - len(wanted)
-        if start < 0:
-            raise MalformedError
-        taken = self._stack[start:]
-        del self._stack[start:]
-        return taken
+class Unpickler:
+    """Reads consecutive pickles from `data`. Bad ones raise ValueError, LookupError or the like."""
 
-    def _result(self, name: str, argument: Any, taken: list[object]) -> object:
-        if name in _TUPLES:
-            self._note_view(taken)
-            return tuple(taken)
-        match name, taken:
-            case "GLOBAL", _:
-                return argument.partition(" ")[2]
-            case "STACK_GLOBAL", [_, str(class_name)]:
-                return class_name
-            case "BINPERSID", [("storage", str(class_name), str(key), *_)]:
-                return self.storages.setdefault(key, Storage(_DTYPES.get(class_name, BYTE)))
-        return None if taken else argument
+    def __init__(self, data: bytes) -> None:
+        self._stream, self._size = io.BytesIO(data), len(data)
+        self.persistent_ids: list[Any] = []
+        self.long_tuples: list[tuple[Any, ...]] = []  # every one with four items or more
 
-    def _note_view(self, arguments: list[Any]) -> None:
-        """Every torch function that rebuilds a tensor takes these arguments first."""
-        match arguments:
-            case [Storage() as storage, 0, shape, strides, *_]:
-                if is_shape(shape) and is_shape(strides) and len(shape) == len(strides):
-                    axes = sorted(range(len(shape)), key=lambda axis: -strides[axis])
-                    storage.shapes.append(tuple(shape[axis] for axis in axes))
+    @property
+    def position(self) -> int:
+        return self._stream.tell()
+
+    def load(self) -> Any:
+        self._stack: list[Any] = []
+        self._marked: list[list[Any]] = []
+        self._memo: dict[int, Any] = {}
+        opcodes = pickletools.genops(self._stream)
+        for _ in range(MAX_OPCODES):
+            try:
+                opcode, argument, _position = next(opcodes)
+            except ValueError:
+                if self.position >= self._size:
+                    raise CutShortError from None
+                raise
+            if opcode.name == "STOP":
+                return self._stack.pop()
+            self._replay(opcode.name, argument)
+        raise ValueError(f"its pickle has more than {MAX_OPCODES} opcodes")
+
+    def _replay(self, opcode: str, argument: Any) -> None:
+        stack = self._stack
+        match opcode:
+            case "PUT" | "BINPUT" | "LONG_BINPUT":
+                self._memo[argument] = stack[-1]
+            case "MEMOIZE":
+                self._memo[len(self._memo)] = stack[-1]
+            case "GET" | "BINGET" | "LONG_BINGET":
+                stack.append(self._memo[argument])
+            case "MARK":
+                self._marked.append(stack)
+                self._stack = []
+            case "PROTO" | "FRAME" | "READONLY_BUFFER":
+                pass
+            case "POP" if stack:
+                stack.pop()
+            case "POP" | "POP_MARK":
+                self._since_mark()
+            case "SETITEM" | "SETITEMS":
+                pairs = self._pop(2) if opcode == "SETITEM" else self._since_mark()
+                target = self._stack[-1]
+                (target.items if isinstance(target, Record) else target).update(_keyed(pairs))
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                values = self._pop(1) if opcode == "APPEND" else self._since_mark()
+                if isinstance(self._stack[-1], list):
+                    self._stack[-1].extend(values)
+            case "BUILD":
+                state = stack.pop()
+                if isinstance(stack[-1], Record | Table):
+                    stack[-1].state = state
+            case _:
+                value = self._value(opcode, argument)
+                self._stack.append(value)
+
+    def _value(self, opcode: str, argument: Any) -> Any:
+        match opcode:
+            case "NONE" | "NEWTRUE" | "NEWFALSE":
+                return _CONSTANTS[opcode]
+            case "EMPTY_TUPLE":
+                return ()
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                return tuple(self._pop(int(opcode[-1])))
+            case "TUPLE":
+                self.long_tuples.append(tuple(self._since_mark()))
+                return self.long_tuples[-1]
+            case "EMPTY_LIST" | "EMPTY_SET":
+                return []
+            case "LIST" | "FROZENSET":
+                return self._since_mark()
+            case "EMPTY_DICT":
+                return {}
+            case "DICT":
+                return _keyed(self._since_mark())
+            case "GLOBAL":
+                return Name(argument[:512].replace(" ", "."))
+            case "STACK_GLOBAL":
+                return Name(".".join(part[:256] for part in self._pop(2)))
+            case "REDUCE" | "NEWOBJ":
+                return _called(*self._pop(2))
+            case "NEWOBJ_EX":
+                return _called(*self._pop(3)[:2])
+            case "BINPERSID":
+                self.persistent_ids.append(self._stack.pop())
+                return self.persistent_ids[-1]
+        if not _LITERALS.fullmatch(opcode):
+            raise ValueError(f"its pickle uses the opcode {opcode}")
+        return argument
+
+    def _pop(self, count: int) -> list[Any]:
+        return [self._stack.pop() for _ in range(count)][::-1]
+
+    def _since_mark(self) -> list[Any]:
+        values, self._stack = self._stack, self._marked.pop()
+        return values
+
+
+def _keyed(flat: list[Any]) -> dict[Any, Any]:
+    # Hashing nested tuples can take for ever, so only simple keys are kept as they are.
+    return {
+        key if isinstance(key, str | int | float | None) else Record("key", (key,)): value
+        for key, value in zip(flat[::2], flat[1::2], strict=True)
+    }
+
+
+def _called(target: Any, args: Any) -> Any:
+    if not isinstance(args, tuple):
+        raise ValueError("its pickle has a call without arguments")
+    name = target.text if isinstance(target, Name) else ""
+    if name == "collections.OrderedDict" and not args:
+        return Table()
+    return Record(name, args)

@@ -6,17 +6,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from edge_pulse.containers.spans import (
-    BYTE,
-    CutShortError,
-    MalformedError,
-    Span,
-    is_shape,
-    span_of,
-)
+from edge_pulse.containers.spans import BYTE, CutShortError, MalformedError, Span, is_shape, span_of
 
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_DTYPES: dict[str, np.dtype[Any]] = {
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+DTYPES: dict[str, np.dtype[Any]] = {
     **{
         f"{kind}{8 * size}": np.dtype(f"<{kind.lower()}{size}")
         for kind in "FIU"
@@ -29,29 +22,35 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 
 
 def resembles(data: bytes) -> bool:
-    return data[8:10] == b'{"' and int.from_bytes(data[:8], "little") <= _MAX_HEADER_BYTES
+    return data[8:10] == b'{"' and int.from_bytes(data[:8], "little") <= MAX_HEADER_BYTES
 
 
 def find_spans(data: bytes) -> list[Span]:
     """Return the tensors in order of name, which does not depend on how they were laid out."""
+    return [span for _, span in sorted(read_header(data).items())]
+
+
+def read_header(data: bytes) -> dict[str, Span]:
+    """Return the tensors by name, in the header's order."""
     start = 8 + int.from_bytes(data[:8], "little")
     if start > len(data):
         raise CutShortError
     try:
         header = json.loads(data[8:start])
-    except (ValueError, RecursionError):
-        raise MalformedError from None
+    except (ValueError, RecursionError) as error:
+        raise MalformedError(error) from None
     if not isinstance(header, dict):
-        raise MalformedError
-    spans = [_span(header[name], start) for name in sorted(header) if name != "__metadata__"]
-    if any(span.end > len(data) for span in spans):
+        raise MalformedError("its header is not a JSON object")
+    header.pop("__metadata__", None)
+    spans = {name: _span(name, entry, start) for name, entry in header.items()}
+    if any(span.end > len(data) for span in spans.values()):
         raise CutShortError
     return spans
 
 
-def _span(entry: object, start: int) -> Span:
+def _span(name: str, entry: object, start: int) -> Span:
     match entry:
         case {"dtype": str(dtype), "shape": shape, "data_offsets": [first, last]}:
             if is_shape((first, last)) and first <= last:
-                return span_of(start + first, last - first, _DTYPES.get(dtype, BYTE), shape)
-    raise MalformedError
+                return span_of(start + first, last - first, DTYPES.get(dtype, BYTE), shape)
+    raise MalformedError(f"{name!r:.80} has no valid dtype, shape and data_offsets")

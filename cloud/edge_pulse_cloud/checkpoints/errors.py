@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
 
+from edge_pulse.containers.spans import CutShortError, MalformedError
 from edge_pulse.errors import EdgePulseError
 
 
@@ -38,12 +39,15 @@ def reading(path: Path) -> Iterator[None]:
             f"cannot read {error.filename or path} ({error.strerror}); "
             "check the path and its permissions"
         ) from error
+    except CutShortError:
+        raise cut_short(path) from None
     except MemoryError:
         raise EdgePulseError(f"there is not enough memory to read {path}") from None
     except (
         ArithmeticError,
         AttributeError,
         LookupError,
+        MalformedError,
         RuntimeError,
         SyntaxError,
         TokenError,

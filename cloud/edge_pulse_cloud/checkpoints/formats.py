@@ -35,7 +35,12 @@ _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "model_state")
 def open_contents(path: Path, options: ReadOptions, files: ExitStack) -> Contents:
     """The tensors can be loaded until `files` is closed."""
     if path.is_dir():
-        path = _checkpoint_in(path)
+        with reading(inside := _checkpoint_in(path)):
+            return _open_file(inside, options, files)
+    return _open_file(path, options, files)
+
+
+def _open_file(path: Path, options: ReadOptions, files: ExitStack) -> Contents:
     file, head = _open(path, files)
     if _SHARD.fullmatch(path.name):
         raise NotACheckpointError(f"{path} is one shard of several; pass their index or folder")
@@ -49,7 +54,7 @@ def open_contents(path: Path, options: ReadOptions, files: ExitStack) -> Content
             array_files.add_npz(tensors := Tensors(path), archive)
             return Contents("an npz archive", tensors)
     elif array_files.is_safetensors(head):
-        array_files.add_safetensors(tensors := Tensors(path), file.read(), path)
+        array_files.add_safetensors(tensors := Tensors(path), file.read())
         return Contents("a safetensors file", tensors)
     elif torch_files.LEGACY_MAGIC in head:
         return _from_torch(torch_files.read_torch_bytes(file.read(), path), path, options)
@@ -144,7 +149,7 @@ def _from_shards(shards: dict[str, str], index: Path, files: ExitStack) -> Conte
                 raise EdgePulseError(f"the shards of {index} take over {MAX_FILE_BYTES} bytes")
             file, head = _open(path, files)
             if array_files.is_safetensors(head):
-                array_files.add_safetensors(tensors, file.read(), path)
+                array_files.add_safetensors(tensors, file.read())
             else:
                 torch_files.read_torch_bytes(file.read(), path).add_to(tensors)
     for name in shards:

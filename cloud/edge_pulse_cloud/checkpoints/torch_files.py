@@ -6,40 +6,28 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.codec.tensors import MAX_NAME_BYTES
+from edge_pulse.containers.pickles import Record, Unpickler
+from edge_pulse.containers.torch_zip import STORAGE_DTYPES
 from edge_pulse_cloud.checkpoints.archives import ZIP_MAGIC, Archive
-from edge_pulse_cloud.checkpoints.contents import (
-    Tensors,
-    without_wrappers,
-)
+from edge_pulse_cloud.checkpoints.contents import Tensors, without_wrappers
 from edge_pulse_cloud.checkpoints.errors import (
     NotACheckpointError,
     UnreadableTensorError,
     cut_short,
 )
-from edge_pulse_cloud.checkpoints.pickles import Record, Unpickler, array_of, is_array
+from edge_pulse_cloud.checkpoints.pickles import array_of, is_array
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _MAX_DEPTH = 64
 _MAX_VALUES = 2_000_000
-_DTYPES: dict[str, Any] = {
+_DTYPES = STORAGE_DTYPES | {
     "BoolStorage": "?",
     "ByteStorage": "u1",
     "UntypedStorage": "u1",
-    "CharStorage": "i1",
-    "ShortStorage": "<i2",
-    "IntStorage": "<i4",
-    "LongStorage": "<i8",
-    "HalfStorage": "<f2",
-    "BFloat16Storage": ml_dtypes.bfloat16,
-    "FloatStorage": "<f4",
-    "DoubleStorage": "<f8",
-    "ComplexFloatStorage": "<c8",
-    "ComplexDoubleStorage": "<c16",
     "uint16": "<u2",
     "uint32": "<u4",
     "uint64": "<u8",
@@ -90,14 +78,14 @@ def read_torch_archive(archive: Archive) -> TorchFile:
         )
     if f"{folder}/byteorder" in archive.names and archive.read(f"{folder}/byteorder") != b"little":
         raise ValueError("it was saved on a big-endian machine")
-    root = Unpickler(archive.read(f"{folder}/data.pkl"), archive.label).load()
+    root = Unpickler(archive.read(f"{folder}/data.pkl")).load()
     return TorchFile(root, cache(lambda key: archive.read(f"{folder}/data/{key}")))
 
 
 def read_torch_bytes(data: bytes, label: object) -> TorchFile:
     if data.startswith(ZIP_MAGIC):
         return read_torch_archive(Archive(io.BytesIO(data), label))
-    pickles = Unpickler(data, label)
+    pickles = Unpickler(data)
     _magic, _protocol, _system, root, keys = (pickles.load() for _ in range(5))
     types = {_key(found[2]): found[1] for found in pickles.persistent_ids if found[0] == "storage"}
     storages, end = {}, pickles.position

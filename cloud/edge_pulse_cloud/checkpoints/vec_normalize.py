@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from edge_pulse.codec.dtypes import Array
+from edge_pulse.containers.pickles import Record, Unpickler
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.checkpoints.errors import IncompleteError, reading
 from edge_pulse_cloud.checkpoints.options import NO_NORMALIZER
-from edge_pulse_cloud.checkpoints.pickles import Record, Unpickler, array_of, number_of
+from edge_pulse_cloud.checkpoints.pickles import array_of, number_of
 from edge_pulse_cloud.checkpoints.sb3_policy import Normaliser
 
 _MAX_BYTES = 256 * 2**20
@@ -145,7 +146,7 @@ def _read(path: Path) -> tuple[Normaliser | None, float]:
     """Also returns how many observations it has seen, or 0 if that is unknown."""
     if not path.is_file() or path.stat().st_size > _MAX_BYTES:
         raise EdgePulseError(f"{path} is not a file of at most {_MAX_BYTES} bytes; check the path")
-    wrapper = Unpickler(path.read_bytes(), path).load()
+    wrapper = Unpickler(path.read_bytes()).load()
     if not isinstance(wrapper, Record) or "norm_obs" not in wrapper.fields:
         raise EdgePulseError(f"{path} was not written by VecNormalize.save; pass one that was")
     fields = wrapper.fields
