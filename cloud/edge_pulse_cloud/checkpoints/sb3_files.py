@@ -12,7 +12,7 @@ from edge_pulse_cloud.checkpoints.archives import Archive
 from edge_pulse_cloud.checkpoints.contents import Contents, Tensors, step_metadata
 from edge_pulse_cloud.checkpoints.layers import activation_steps
 from edge_pulse_cloud.checkpoints.options import ReadOptions
-from edge_pulse_cloud.checkpoints.pickles import array_of, is_array, number_of
+from edge_pulse_cloud.checkpoints.pickled_arrays import array_of, is_array, number_of
 from edge_pulse_cloud.checkpoints.sb3_policy import FLATTEN, Sb3Policy, actor_of
 from edge_pulse_cloud.checkpoints.torch_files import read_torch_bytes
 from edge_pulse_cloud.checkpoints.vec_normalize import Traces, normaliser_for

@@ -19,7 +19,7 @@ from edge_pulse_cloud.checkpoints.errors import (
     UnreadableTensorError,
     cut_short,
 )
-from edge_pulse_cloud.checkpoints.pickles import array_of, is_array
+from edge_pulse_cloud.checkpoints.pickled_arrays import array_of, is_array
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _MAX_DEPTH = 64

@@ -11,7 +11,7 @@ from edge_pulse.containers.pickles import Record, Unpickler
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.checkpoints.errors import IncompleteError, reading
 from edge_pulse_cloud.checkpoints.options import NO_NORMALIZER
-from edge_pulse_cloud.checkpoints.pickles import array_of, number_of
+from edge_pulse_cloud.checkpoints.pickled_arrays import array_of, number_of
 from edge_pulse_cloud.checkpoints.sb3_policy import Normaliser
 
 _MAX_BYTES = 256 * 2**20
