@@ -25,9 +25,7 @@ def parse(
     root: Parser, arguments: list[str], commands: Collection[str], load: Callable[[str], Parser]
 ) -> argparse.Namespace:
     """`load` gives another command's parser. It is called only for keys that this one lacks."""
-    for parser in list(root.tree())[1:]:
-        parser.defer_requirements()
-    args = root.parse_args(arguments)
+    args = root.read(arguments)
     chain = [root]
     while chain[-1].chosen:
         chain.append(chain[-1].subcommands[chain[-1].chosen])
@@ -134,7 +132,7 @@ def _fill(parser: Parser, layers: list[Layer], args: argparse.Namespace) -> None
 
     def rivals(action: argparse.Action) -> set[argparse.Action]:
         passwords = actions(*_PASSWORDS)
-        return parser.rivals(action) | (passwords if action in passwords else set())
+        return {*parser.rivals(action), *(passwords if action in passwords else ())}
 
     is_set = set(parser.given)
     settled = {rival for action in is_set for rival in rivals(action)}

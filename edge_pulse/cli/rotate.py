@@ -1,39 +1,20 @@
 """Replace the fleet's signing key, and optionally its root key, over the air."""
 
 import argparse
-from typing import Any
 
-from edge_pulse.cli.parser import Parser
+from edge_pulse.cli.parser import CommandLineOnly
 from edge_pulse.cli.trust_options import add_trust_arguments
-from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import printable
 from edge_pulse.keys.folders import root_key_path
 from edge_pulse.keys.rotation import rotate_keys
 
 
-class _TypedFlag(argparse.Action):
-    """Set from elsewhere, it would void every backup of the root key at each rotation."""
-
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        args: argparse.Namespace,
-        values: Any,
-        option_string: str | None = None,
-    ) -> None:
-        if isinstance(parser, Parser) and self not in parser.given:
-            raise EdgePulseError(
-                f"{parser.prog} takes --root only from the command line; unset EDGE_PULSE_ROOT, "
-                "or remove 'root' from the config file"
-            )
-        args.root = True
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_trust_arguments(parser)
+    # Inherited, it would void every backup of the root key at each rotation.
     parser.add_argument(
         "--root",
-        action=_TypedFlag,
+        action=CommandLineOnly,
         nargs=0,
         default=False,
         help="also replace the root key, in its file",

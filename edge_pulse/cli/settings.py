@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from edge_pulse.cli.options import MAX_PASSWORD_BYTES
+from edge_pulse.cli.parser import CommandLineOnly, Parser
 from edge_pulse.errors import EdgePulseError
 
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
@@ -20,9 +21,7 @@ class Setting:
     origin: str  # for messages
     folder: Path | None = None  # that of its file; None for a variable
 
-    def apply(
-        self, parser: argparse.ArgumentParser, action: argparse.Action, args: argparse.Namespace
-    ) -> bool:
+    def apply(self, parser: Parser, action: argparse.Action, args: argparse.Namespace) -> bool:
         """Return False if the value leaves the option out, as `false` and `[]` do."""
         if self.key == "password":
             args.password = self._password()
@@ -31,14 +30,17 @@ class Setting:
             is_negative = f"--no-{self.key}" not in action.option_strings
             setattr(args, action.dest, self._is_on() != is_negative)
             return True
-        uses = self._uses(action)
+        uses = self._uses(action, parser.arguments[action].kind)
         for values in uses:
-            action(parser, args, values, f"--{self.key}")
+            if isinstance(action, CommandLineOnly):
+                action.refuse(parser.prog, values)
+            else:
+                action(parser, args, values, f"--{self.key}")
         return bool(uses)
 
-    def _uses(self, action: argparse.Action) -> list[Any]:
+    def _uses(self, action: argparse.Action, kind: object) -> list[Any]:
         """What argparse would pass to the action, for each time that the option is written."""
-        if isinstance(action, argparse._CountAction):
+        if kind == "count":
             text = self._text(self.value)
             if text not in map(str, range(_MAX_COUNT + 1)):
                 raise self._error(f"it takes a whole number from 0 to {_MAX_COUNT}")
@@ -49,7 +51,7 @@ class Setting:
             const = action.const
             bare = self._converted(action, const) if isinstance(const, str) else const
             return [bare] if self.value else []
-        is_repeatable = isinstance(action, argparse._AppendAction)
+        is_repeatable = kind in ("append", "extend")
         if action.nargs in (None, "?"):
             items = self._items() if is_repeatable else [self.value]
             return [self._converted(action, item) for item in items]

@@ -3,43 +3,13 @@
 import argparse
 import re
 from pathlib import Path
-from typing import Any
 
-from edge_pulse.cli.parser import Parser
-from edge_pulse.errors import EdgePulseError
+from edge_pulse.cli.parser import CommandLineOnly
 from edge_pulse.events import printable
 from edge_pulse.names import DEFAULT_CHANNEL
 from edge_pulse.protocol.messages import MAX_VERSION
 
 MAX_REASON_CHARS = 500
-_TRAINING_DEVICE = re.compile(r"auto|cpu|mps|cuda(:\d+)?", re.IGNORECASE)
-
-
-class CommandLineOnly(argparse.Action):
-    """Refuses a variable's or a file's value: obeyed or ignored, it could steer the wrong robots.
-
-    An option that takes several values may also be repeated.
-    """
-
-    def __call__(
-        self,
-        parser: argparse.ArgumentParser,
-        args: argparse.Namespace,
-        values: Any,
-        option_string: str | None = None,
-    ) -> None:
-        if isinstance(parser, Parser) and self not in parser.given:
-            if self.dest == "device" and all(map(_TRAINING_DEVICE.fullmatch, values)):
-                return  # meant for train, and no reason to hold up a rollback
-            raise EdgePulseError(
-                f"{parser.prog} takes --{self.dest} only from the command line; unset "
-                f"EDGE_PULSE_{self.dest.upper()}, or move {self.dest!r} in the config file to the "
-                "table of the command that it is meant for"
-            )
-        earlier = getattr(args, self.dest)
-        if earlier is not None and self.nargs != "+":
-            parser.error(f"--{self.dest} takes one value; give it once")
-        setattr(args, self.dest, values if earlier is None else [*earlier, *values])
 
 
 def version_number(text: str) -> int:
@@ -53,7 +23,9 @@ def version_number(text: str) -> int:
 
 
 def add_fleet_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--fleet", type=Path, required=True, metavar="FLEET_DIR")
+    parser.add_argument(
+        "--fleet", type=Path, required=True, metavar="FLEET_DIR", help="the fleet folder"
+    )
 
 
 def add_reason_argument(parser: argparse.ArgumentParser) -> None:
