@@ -12,7 +12,8 @@ from pathlib import Path
 
 from edge_pulse.catalogue.database import Database
 from edge_pulse.cli.options import whole_number
-from edge_pulse_cloud.operations.arguments import CommandLineOnly, add_fleet_argument
+from edge_pulse.cli.parser import CommandLineOnly
+from edge_pulse_cloud.operations.arguments import add_fleet_argument
 from edge_pulse_cloud.operations.folder import (
     fleet_folder,
     has_catalogue,

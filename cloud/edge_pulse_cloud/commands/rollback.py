@@ -6,11 +6,8 @@ return, unless --to is given. For a group or devices, a rollback is a pin.
 
 import argparse
 
-from edge_pulse_cloud.operations.arguments import (
-    CommandLineOnly,
-    add_steering_arguments,
-    version_number,
-)
+from edge_pulse.cli.parser import CommandLineOnly
+from edge_pulse_cloud.operations.arguments import add_steering_arguments, version_number
 from edge_pulse_cloud.operations.pins import steering_by
 
 
