@@ -1,13 +1,15 @@
 """Fills a command's options from the command line, then the environment, then a TOML file."""
 
 import argparse
+import codecs
 import difflib
 import os
+import tomllib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from edge_pulse.cli.config_file import Table, read_config
 from edge_pulse.cli.parser import Parser
 from edge_pulse.cli.settings import Setting
 from edge_pulse.errors import EdgePulseError
@@ -17,7 +19,9 @@ _PREFIX = "EDGE_PULSE_"
 # them. They read only their own table.
 _EXPERIMENTS = ("bench", "demo", "simulate")
 _PASSWORDS = ("password", "password-file")
+_MAX_FILE_BYTES = 2**20
 
+Table = dict[str, Any]
 Layer = dict[str, Setting]
 
 
@@ -52,6 +56,42 @@ def environment_for(command: str | None) -> Iterator[None]:
         yield
     finally:
         os.environ.update(hidden)
+
+
+def read_config(path: Path) -> Table:
+    """Its tables' keys get one spelling."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise EdgePulseError(
+            f"cannot read the config file {path} ({error.strerror}); "
+            "check --config and EDGE_PULSE_CONFIG"
+        ) from error
+    if len(data) > _MAX_FILE_BYTES:
+        raise EdgePulseError(f"{path} is over 1 MiB; pass a TOML file of options")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        # Floats stay as they were typed, or the channel 1.10 would become 1.1.
+        return _respelled(tomllib.loads(text, parse_float=str), path)
+    except UnicodeDecodeError:  # not chained: it holds the file, and so the password
+        raise EdgePulseError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise EdgePulseError(
+            f'{path} is not valid TOML: {error}; write each key once, as key = "text", '
+            "with straight quotes ('single' ones around a backslash)"
+        ) from None
+
+
+def _respelled(table: Table, path: Path) -> Table:
+    result: Table = {}
+    for written, value in table.items():
+        key = written.lower().replace("_", "-")
+        if key in result:
+            raise EdgePulseError(f"{path} has {key!r} twice, in two spellings; keep one")
+        result[key] = _respelled(value, path) if isinstance(value, dict) else value
+    return result
 
 
 def _variable(key: str) -> str:

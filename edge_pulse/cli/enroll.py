@@ -4,7 +4,7 @@ import argparse
 import shlex
 from pathlib import Path
 
-from edge_pulse.cli.trust_options import add_trust_arguments
+from edge_pulse.cli.options import add_trust_arguments
 from edge_pulse.events import printable
 from edge_pulse.keys.folders import ENROLMENT_FILE, enroll_device
 from edge_pulse.keys.requests import enroll_request, fingerprint, read_request

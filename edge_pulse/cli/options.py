@@ -93,6 +93,14 @@ def add_chunk_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_trust_arguments(parser: argparse.ArgumentParser) -> None:
+    """For commands that change trust. Call it first: the fleet folder is the first argument."""
+    add = parser.add_argument
+    add("fleet", type=Path, metavar="FLEET_DIR", help="the fleet folder")
+    add("--root-key", type=Path, metavar="FILE", help="the root key, if it was moved")
+    add("--reason", default="", metavar="TEXT", help="why, for the audit log")
+
+
 class _NotAFlag(argparse.Action):
     """Without it, --password would abbreviate --password-file, and be printed as a file's name."""
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from edge_pulse.cli.trust_options import add_trust_arguments
+from edge_pulse.cli.options import add_trust_arguments
 from edge_pulse.keys.rotation import revoke_device
 from edge_pulse.names import checked_name
 

@@ -2,8 +2,8 @@
 
 import argparse
 
+from edge_pulse.cli.options import add_trust_arguments
 from edge_pulse.cli.parser import CommandLineOnly
-from edge_pulse.cli.trust_options import add_trust_arguments
 from edge_pulse.events import printable
 from edge_pulse.keys.folders import root_key_path
 from edge_pulse.keys.rotation import rotate_keys

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from edge_pulse.cli.config_file import Table, read_config
+from edge_pulse.cli.config import Table, read_config
 from edge_pulse.cli.doctor.access import GIVE_BOTH, Probes, Role, check_access
 from edge_pulse.cli.doctor.cluster import check_cluster
 from edge_pulse.cli.doctor.findings import Finding
