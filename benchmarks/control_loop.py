@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import rig
-from rig import Process, require
+from rig import require
 
 from edge_pulse import Publisher, Subscriber
 from edge_pulse.bundle.gates import Gates
@@ -33,6 +33,7 @@ from edge_pulse_device.event_log import event_log
 from edge_pulse_device.guarded_robot import GuardedRobot
 from edge_pulse_device.probation import PROBATION_S
 from edge_pulse_sims.brokers import LocalBroker
+from edge_pulse_sims.processes import Child
 
 RELEASE_BYTES = 100_000_000
 INPUTS, OUTPUTS = 17, 6
@@ -92,7 +93,7 @@ def action_of(weights: rig.Weights) -> np.ndarray:
     return np.vecdot(weights["third"], np.tanh(np.vecdot(weights["second"], hidden)))
 
 
-def report(name: str, agent: Process) -> int:
+def report(name: str, agent: Child) -> int:
     lateness_ms = 1000 * np.array(agent.wait_for("measured")["lateness_s"])
     missed = agent.wait_for("episode")["missed_deadlines"]
     p50, p99 = np.percentile(lateness_ms, [50, 99])
@@ -127,7 +128,7 @@ def measure(hidden: int) -> None:
         expected = [action_of(first)]
         command = [sys.executable, __file__, "--drive", site.device, broker.url]
 
-        with Process([*command, 0], site.folder) as agent:
+        with rig.start([*command, 0], site.folder) as agent:
             for share in (None, *PATCHED_SHARES):
                 if share is not None:
                     weights = rig.nudged(weights, share, seed=receipt.version)
@@ -146,7 +147,7 @@ def measure(hidden: int) -> None:
             "the robot did not get the actions of each release in turn",
         )
 
-        with Process([*command, len(measured["lateness_s"])], site.folder) as agent:
+        with rig.start([*command, len(measured["lateness_s"])], site.folder) as agent:
             agent.wait_for("measured", timeout_s=1200)
         missed_idle = report("idle", agent)
     require(missed <= missed_idle, f"{missed} missed deadlines, and {missed_idle} when idle")

@@ -5,7 +5,6 @@ The learner and each agent are `edge-pulse` processes. It fails unless the mean 
 """
 
 import argparse
-import json
 import os
 import signal
 import statistics
@@ -15,7 +14,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 from urllib.parse import urlsplit
 
 from rig import require, run
@@ -24,36 +22,33 @@ from edge_pulse.keys.folders import enroll_device, init_fleet
 from edge_pulse_sims.brokers import LocalBroker
 from edge_pulse_sims.link_profiles import PROFILES
 from edge_pulse_sims.links import FaultyLink
-from edge_pulse_sims.processes import Child
+from edge_pulse_sims.processes import EDGE_PULSE, Child, Event, one_thread
 
 TASK = "HalfCheetah-v5"
 LINKS = ("wifi", "lte", "lte", "satellite")
 MEAN_S_BETWEEN_CUTS = 20  # more often than the profiles say, since the run is short
+SHOWN = ("step", "return", "waiting_seconds", "learning_seconds", "staleness", "dropped")
 
 
-def start(stack: ExitStack, log: Path, *arguments: object, capture: bool = False) -> Child:
-    command = [sys.executable, "-m", "edge_pulse", *map(str, arguments), "--json"]
-    env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    return stack.enter_context(Child(command, log, capture=capture, env=env))
+def start(stack: ExitStack, log: Path, *arguments: object) -> Child:
+    command, output = [*EDGE_PULSE, *arguments, "--json"], log.with_suffix(".jsonl")
+    return stack.enter_context(Child(command, log, output=output, env=one_thread()))
 
 
-def follow(learner: Child, target: float) -> list[dict[str, Any]]:
+def follow(learner: Child, target: float) -> list[Event]:
     """The learner's updates, up to the first that passes the target."""
-    assert learner.stdout
-    updates = []
-    for line in learner.stdout:
-        updates.append(update := json.loads(line))
-        shown = ("step", "return", "waiting_seconds", "learning_seconds", "staleness", "dropped")
-        print({name: update[name] for name in shown}, file=sys.stderr)
-        if (update["return"] or 0) > target:
-            break
+    updates: list[Event] = []
+    is_running = True
+    while is_running:
+        time.sleep(0.05)
+        is_running = learner.exit_code is None
+        for update in learner.take_events():
+            updates.append(update)
+            print({name: update[name] for name in SHOWN}, file=sys.stderr)
+            if (update["return"] or 0) > target:
+                return updates
     require(updates, f"the learner failed:\n{learner.log_tail()}")
     return updates
-
-
-def events_of(log: Path, name: str) -> list[dict[str, Any]]:
-    lines = (line for line in log.read_text().splitlines() if line.startswith("{"))
-    return [event for event in map(json.loads, lines) if event["event"] == name]
 
 
 def main() -> None:
@@ -79,9 +74,7 @@ def main() -> None:
         options = ["--fleet", fleet, "--broker", broker.url, "--steps", args.steps]
         options += ["--seed", args.seed, *(train_options or ["--action-error", "0.01"])]
         started_s = time.monotonic()
-        learner = start(
-            stack, folder / "learner.log", "train", TASK, "--from-fleet", *options, capture=True
-        )
+        learner = start(stack, folder / "learner.log", "train", TASK, "--from-fleet", *options)
         updates = follow(learner, args.target)
         elapsed_s, last = time.monotonic() - started_s, updates[-1]
         traffic = [(link.bytes_down, link.bytes_up) for link in links]
@@ -100,11 +93,10 @@ def main() -> None:
             f"staleness: mean {statistics.fmean(staleness):.2f}, highest {max(staleness):.2f}\n"
             f"dropped segments: {last['dropped']}"
         )
-        for number, (kind, (down, up)) in enumerate(zip(LINKS, traffic, strict=True)):
-            log = folder / f"robot-{number}.log"
-            stats = events_of(log, "stopped")[-1]
+        for kind, agent, (down, up) in zip(LINKS, agents, traffic, strict=True):
+            stats = agent.events("stopped")[-1]
             print(
-                f"{kind}: {down:,} bytes down, {up:,} up, {len(events_of(log, 'connected')) - 1} "
+                f"{kind}: {down:,} bytes down, {up:,} up, {len(agent.events('connected')) - 1} "
                 f"reconnections, {stats['patches']} patches, {stats['snapshots']} snapshots, "
                 f"{stats['uploads']} uploads taken or declined"
             )

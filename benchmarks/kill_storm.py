@@ -17,7 +17,7 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 import rig
-from rig import Process, Site, require
+from rig import Site, require
 
 from edge_pulse import Release
 from edge_pulse.bundle.release import unpack
@@ -30,6 +30,7 @@ from edge_pulse.keys.folders import load_device
 from edge_pulse.protocol.wire import Wire
 from edge_pulse.subscribing.release_store import ReleaseStore
 from edge_pulse_sims.brokers import LocalBroker
+from edge_pulse_sims.processes import Child
 
 # Every eighth release changes all values, so that the device often writes and prunes snapshots.
 WORKLOAD = {"values": 50_000, "renew_every": 8, "history": 16, "pause_s": 0.02}
@@ -45,8 +46,8 @@ ALARMS = {
 class Storm:
     def __init__(self, site: Site, broker: LocalBroker, stack: ExitStack, rng: Random) -> None:
         self._site, self._broker, self._stack, self._rng = site, broker, stack, rng
-        self._agents: list[Process] = []
-        self._publishers: list[Process] = []
+        self._agents: list[Child] = []
+        self._publishers: list[Child] = []
         self._catalogued: dict[int, str] = {}  # version -> digest, of all that was ever seen there
         self.tally: Counter[str] = Counter()
         self._start_publisher(STEPS_PER_LIFE)
@@ -94,8 +95,8 @@ class Storm:
         )
         self._publishers.append(self._start(command))
 
-    def _start(self, command: list[object]) -> Process:
-        return self._stack.enter_context(Process(command, self._site.folder))
+    def _start(self, command: list[object]) -> Child:
+        return self._stack.enter_context(rig.start(command, self._site.folder))
 
     def _wait_for_flow(self) -> None:
         """Wait for a new release to go all the way, which shows that all three are at work."""
@@ -199,12 +200,12 @@ def catalogue_releases(site: Site, copy: Path, is_live: bool) -> list[Release]:
         return [unpack(v, content) for (v,), content in zip(versions, contents, strict=True)]
 
 
-def _kill(process: Process) -> None:
+def _kill(process: Child) -> None:
     require(process.exit_code is None, f"a process ended by itself:\n{process.log_tail()}")
     process.kill()
 
 
-def _all(processes: list[Process], name: str | None) -> list[dict]:
+def _all(processes: list[Child], name: str | None) -> list[dict]:
     return [event for process in processes for event in process.events(name)]
 
 

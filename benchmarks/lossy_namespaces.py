@@ -17,7 +17,9 @@ from contextlib import ExitStack, contextmanager
 
 import rig
 from kill_storm import device_releases
-from rig import Process, require
+from rig import require
+
+from edge_pulse_sims.processes import Child
 
 BROKER_ADDRESS, DEVICE_ADDRESS = "10.77.0.1", "10.77.0.2"
 WORKLOAD = {"first_step": 0, "steps": 30, "values": 50_000, "renew_every": 1000, "history": 64}
@@ -90,8 +92,8 @@ def main() -> None:
         ExitStack() as stack,
     ):
 
-        def start(namespace: str, command: list[object]) -> Process:
-            return stack.enter_context(Process([*inside(namespace), *command], site.folder))
+        def start(namespace: str, command: list[object]) -> Child:
+            return stack.enter_context(rig.start([*inside(namespace), *command], site.folder))
 
         url, config = f"mqtt://{BROKER_ADDRESS}:1883", site.folder / "mosquitto.conf"
         config.write_text(

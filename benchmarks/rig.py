@@ -15,14 +15,14 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from edge_pulse import Publisher, Release, encode_patch
+from edge_pulse import EdgePulseError, Publisher, Release, encode_patch
 from edge_pulse.cli.signals import stop_signals
 from edge_pulse.keys.folders import enroll_device, init_fleet, load_fleet
-from edge_pulse_sims.processes import Child
+from edge_pulse_sims.processes import EDGE_PULSE, Child
 
 Weights = Mapping[str, np.ndarray]
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def run(main: Callable[[], None]) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # so that it still cleans up
     try:
         main()
-    except CheckFailed as failure:
+    except (CheckFailed, EdgePulseError) as failure:
         sys.exit(f"FAILED: {failure}")
 
 
@@ -73,45 +73,13 @@ def new_site() -> Iterator[Site]:
         yield site
 
 
-class Process(Child):
-    """A child that logs JSON events, to a file that no other has used."""
-
-    def __init__(self, command: Sequence[object], folder: Path) -> None:
-        self._path = folder / f"{len(list(folder.glob('*.log')))}.log"
-        self._events: list[dict[str, Any]] = []
-        self._read_bytes = 0
-        super().__init__([str(word) for word in command], self._path)
-
-    def events(self, name: str | None = None, **fields: object) -> list[dict[str, Any]]:
-        with self._path.open("rb") as log:
-            log.seek(self._read_bytes)
-            *lines, _unfinished = log.read().split(b"\n")
-        for line in lines:
-            self._read_bytes += len(line) + 1
-            try:
-                self._events.append(json.loads(line))
-            except ValueError:
-                self._events.append({"event": "text", "message": line.decode(errors="replace")})
-        return [
-            event
-            for event in self._events
-            if name in (None, event["event"]) and fields.items() <= event.items()
-        ]
-
-    def wait_for(self, name: str, timeout_s: float = 120, **fields: object) -> dict[str, Any]:
-        def found() -> list[dict[str, Any]]:
-            has_ended = self.exit_code is not None
-            events = self.events(name, **fields)
-            if has_ended and not events:
-                raise CheckFailed(f"a process ended before {name!r}:\n{self.log_tail()}")
-            return events
-
-        return wait_for(found, f"{name!r} {fields}", timeout_s)[0]
+def start(command: Sequence[object], folder: Path) -> Child:
+    """It logs to a file that no other child has used."""
+    return Child(command, folder / f"child-{len(list(folder.glob('*.log')))}.log")
 
 
 def agent_command(site: Site, url: str) -> list[object]:
-    options = ["--identity", site.device, "--broker", url, "--json"]
-    return [sys.executable, "-P", "-m", "edge_pulse", "agent", *options]
+    return [*EDGE_PULSE, "agent", "--identity", site.device, "--broker", url, "--json"]
 
 
 def publisher_command(site: Site, url: str, **options: float) -> list[object]:

@@ -1,14 +1,13 @@
 """Staged rollouts with the default thresholds: `fleet` on real agents, `odds` in simulation."""
 
 import argparse
-import sys
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import fmean, median, pstdev
 from tempfile import TemporaryDirectory
 
-from rig import Process, require, run, wait_for
+from rig import require, run, start, wait_for
 from rollout_odds import measured_episodes, play
 
 from edge_pulse import Publisher
@@ -17,6 +16,7 @@ from edge_pulse.cli.main import main as edge_pulse
 from edge_pulse.keys.folders import enroll_device, init_fleet
 from edge_pulse.rollouts.progress import RolloutProgress, recent_rollouts
 from edge_pulse_sims.brokers import LocalBroker
+from edge_pulse_sims.processes import EDGE_PULSE, Child
 
 ROBOTS = 10
 MOST_GOOD_ROLLED_BACK = 0.02
@@ -59,8 +59,8 @@ def outcome(folder: Path, version: int) -> RolloutProgress:
     return end
 
 
-def wait_until_all_run(agents: dict[str, Process], digest: str) -> None:
-    def runs(agent: Process) -> bool:
+def wait_until_all_run(agents: dict[str, Child], digest: str) -> None:
+    def runs(agent: Child) -> bool:
         require(agent.exit_code is None, f"an agent ended:\n{agent.log_tail()}")
         return [event["digest"] for event in agent.events("activated")][-1:] == [digest]
 
@@ -89,11 +89,10 @@ def fleet(args: argparse.Namespace) -> None:
         for seed in range(ROBOTS):
             name = f"robot-{seed}"
             enroll_device(folder, name, site / name)
-            command = [sys.executable, "-P", "-m", "edge_pulse", "agent", "--json"]
+            command = [*EDGE_PULSE, "agent", "--json"]
             command += ["--identity", site / name, "--broker", url, "--robot", f"gym:{task}"]
             command += ["--speed", args.speed, "--seed", seed, "--report-every", 1]
-            agents[name] = Process(command, site)
-            stack.callback(agents[name].stop)
+            agents[name] = stack.enter_context(start(command, site))
         wait_until_all_run(agents, first.digest)
 
         worse = publisher.publish(bad.weights, files=bad.files)

@@ -28,7 +28,7 @@ def test_an_agent_killed_in_mid_snapshot_fetches_only_the_rest(mosquitto):
     ):
         receipt = publisher.publish(weights)
         download = site.store / "download"
-        with rig.Process(rig.agent_command(site, link.url), site.folder) as agent:
+        with rig.start(rig.agent_command(site, link.url), site.folder) as agent:
             wait_until(lambda: download.exists() and download.stat().st_size > 400_000, 60)
             agent.kill()
             assert not agent.events("received")
@@ -36,7 +36,7 @@ def test_an_agent_killed_in_mid_snapshot_fetches_only_the_rest(mosquitto):
 
         with (
             FaultyLink("127.0.0.1", mosquitto.port, FAST) as link_after,
-            rig.Process(rig.agent_command(site, link_after.url), site.folder) as agent,
+            rig.start(rig.agent_command(site, link_after.url), site.folder) as agent,
         ):
             agent.wait_for("received", kind="snapshot", digest=receipt.digest)
         assert link_after.bytes_down < 1.25 * receipt.patch_bytes - kept_bytes

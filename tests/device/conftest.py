@@ -1,9 +1,6 @@
 import itertools
 import json
 import os
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,69 +8,24 @@ import pytest
 
 from edge_pulse import Publisher
 from edge_pulse.bundle.policy import Linear, PolicyDescription
-from support.waiting import wait_until
+from support.commands import Command
 
 ROBOTS = Path(__file__).parent / "robots"
 
 
-def refuse_constant(name):
-    raise AssertionError(f"{name} is not JSON")
-
-
-def whole_lines(path):
-    return path.read_text().split("\n")[:-1] if path.exists() else []
-
-
-class AgentProcess:
-    """`edge-pulse agent`, started in the folder of the test robots."""
+class AgentProcess(Command):
+    """`edge-pulse agent`, started in the folder of the test robots, which it must find itself."""
 
     def __init__(self, arguments, folder, python_options):
         folder.mkdir()
         self.folder = folder
-        with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
-            self.process = subprocess.Popen(
-                # -P leaves it to the agent to make its working directory importable.
-                [sys.executable, "-P", *python_options, "-m", "edge_pulse", "agent", *arguments],
-                cwd=ROBOTS,
-                env=os.environ | {"TRACE_FOLDER": str(folder)},
-                stdout=stdout,
-                stderr=stderr,
-            )
-
-    @property
-    def stdout(self):
-        return (self.folder / "stdout").read_text()
-
-    @property
-    def stderr(self):
-        return (self.folder / "stderr").read_text()
-
-    def events(self, name=None, **fields):
-        lines = whole_lines(self.folder / "stdout")
-        events = [json.loads(line, parse_constant=refuse_constant) for line in lines]
-        return [
-            event
-            for event in events
-            if name in (event["event"], None) and fields.items() <= event.items()
-        ]
+        env = os.environ | {"TRACE_FOLDER": str(folder)}
+        super().__init__(["agent", *arguments], folder, python_options, cwd=ROBOTS, env=env)
 
     def calls(self, name=None):
-        calls = [json.loads(line) for line in whole_lines(self.folder / "calls.jsonl")]
-        return [call for call in calls if name in (call["call"], None)]
-
-    def wait(self, condition):
-        def met():
-            ended = self.process.poll() is not None
-            if condition():
-                return True
-            assert not ended, f"the agent ended:\n{self.stdout[-2000:]}\n{self.stderr[-2000:]}"
-            return False
-
-        wait_until(met, timeout_s=60)
-
-    def wait_for(self, name, **fields):
-        self.wait(lambda: self.events(name, **fields))
-        return self.events(name, **fields)[0]
+        path = self.folder / "calls.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [call for call in map(json.loads, lines) if name in (call["call"], None)]
 
     def next_stats(self, skip=1):
         """A stats event that was made after this call."""
@@ -92,13 +44,6 @@ class AgentProcess:
         (self.folder / "end_episode").touch()
         self.wait(lambda: len(self.events("episode")) > seen)
         return self.events("episode")[seen]
-
-    def exit_code(self):
-        return self.process.wait(60)
-
-    def stop(self, number=signal.SIGTERM):
-        self.process.send_signal(number)
-        return self.exit_code()
 
 
 @pytest.fixture
@@ -125,8 +70,7 @@ def start_agent(device, broker, tmp_path):
 
     yield start
     for agent in agents:
-        agent.process.kill()
-        agent.process.wait()
+        agent.kill()
 
 
 @pytest.fixture

@@ -156,7 +156,7 @@ def test_a_full_disk_is_not_the_releases_fault(start_agent, publisher, publish, 
 def test_a_second_channel_needs_a_folder_of_its_own(start_agent, publish, current, tmp_path):
     start_agent("--channel", "arm").wait_for("started")
     second = start_agent()
-    assert second.exit_code() == 1
+    assert second.wait_for_exit() == 1
     assert "--current PATH" in second.stderr
     start_agent("--current", str(tmp_path / "legs")).wait_for("activated", version=publish("one"))
     assert (tmp_path / "legs" / "word").read_text() == "one"

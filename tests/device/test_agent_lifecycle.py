@@ -59,7 +59,7 @@ def test_a_second_signal_frees_a_hung_robot(start_agent, publisher, publish_cons
     while agent.process.poll() is None and "close" not in last_calls(agent):
         agent.process.terminate()
         time.sleep(FORCE_AFTER_S / 10)
-    assert agent.exit_code() == 1
+    assert agent.wait_for_exit() == 1
     assert last_calls(agent) == ["hold", "close"]
     assert "second signal" in agent.stderr
 
@@ -76,7 +76,7 @@ def test_a_failing_robot_is_held_and_closed(
 ):
     publish_constant(publisher, 0.25)
     agent = start_agent("--robot", f"traced:{factory}")
-    assert agent.exit_code() == 1
+    assert agent.wait_for_exit() == 1
     assert last_calls(agent) == ["hold", "close"]
     assert message in agent.stderr
     assert message in agent.events()[-1]["error" if factory == "overheating" else "reason"]
@@ -87,12 +87,12 @@ def test_seeded_gym_episodes_repeat_and_end_the_run(start_agent, publisher, publ
     version = publish_constant(publisher, 0.25).version
     options = ["--robot", "gym:HalfCheetah-v5", "--episodes", "2", "--speed", "max", "--seed", "5"]
     first = start_agent(*options)
-    assert first.exit_code() == 0
+    assert first.wait_for_exit() == 0
     episodes = first.events("episode", version=version, steps=1000, missed_deadlines=0)
     assert len({episode["return"] for episode in episodes}) == 2
 
     readable = start_agent(*options, as_json=False)
-    assert readable.exit_code() == 0
+    assert readable.wait_for_exit() == 0
     assert readable.stdout == ""
     assert all(episode["message"] in readable.stderr for episode in episodes)
     assert first.stderr == "", "MuJoCo's warnings belong in the log, not in a file or on stderr"
@@ -113,7 +113,7 @@ def test_without_a_robot_it_stores_anything_and_loads_no_simulator(start_agent, 
 
 def test_a_missing_identity_is_found_before_the_robot_is_touched(start_agent, tmp_path):
     agent = start_agent("--robot", "traced:still", "--identity", str(tmp_path / "nobody"))
-    assert agent.exit_code() == 1
+    assert agent.wait_for_exit() == 1
     assert "nobody" in agent.stderr
     assert "Traceback" not in agent.stderr
     assert not agent.calls()
@@ -122,7 +122,7 @@ def test_a_missing_identity_is_found_before_the_robot_is_touched(start_agent, tm
 def test_a_second_agent_does_not_touch_the_robot(start_agent):
     start_agent("--robot", "traced:still").wait_for("started")
     second = start_agent("--robot", "traced:still")
-    assert second.exit_code() == 1
+    assert second.wait_for_exit() == 1
     assert "another agent" in second.stderr
     assert not second.calls()
 

@@ -66,7 +66,7 @@ def test_only_a_death_inside_the_runtime_is_the_releases_fault(
     proven, publisher, publish_constant, start_agent, reported
 ):
     publish_constant(publisher, 7)
-    assert proven.exit_code() == -signal.SIGSEGV
+    assert proven.wait_for_exit() == -signal.SIGSEGV
 
     agent = start_agent(*FRAGILE)
     assert "Segmentation fault" in agent.wait_for("rejected", version=2)["reason"]
@@ -74,9 +74,9 @@ def test_only_a_death_inside_the_runtime_is_the_releases_fault(
     agent.wait(lambda: "killed the agent" in (reported("SELECT rejection FROM devices") or ""))
 
     publish_constant(publisher, 8)
-    assert agent.exit_code() == -signal.SIGSEGV
+    assert agent.wait_for_exit() == -signal.SIGSEGV
     # The robot's own code crashed, so it gets the same release again.
-    assert start_agent(*FRAGILE).exit_code() == -signal.SIGSEGV
+    assert start_agent(*FRAGILE).wait_for_exit() == -signal.SIGSEGV
 
 
 def test_a_health_command_sends_another_runtime_back(start_agent, publisher, device):

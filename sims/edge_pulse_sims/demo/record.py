@@ -1,13 +1,11 @@
 """What happened in a run, as its processes reported it. Times are seconds from its start."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from edge_pulse_sims.demo.plan import Plan
 from edge_pulse_sims.link_profiles import LinkProfile
-
-Event = Mapping[str, Any]
+from edge_pulse_sims.processes import Event
 
 
 class Update(NamedTuple):

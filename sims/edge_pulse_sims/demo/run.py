@@ -1,6 +1,7 @@
 """Starts the learner, the links and the robots, and follows them to the end."""
 
 import logging
+import signal
 import socket
 import time
 from collections.abc import Callable
@@ -15,8 +16,8 @@ from edge_pulse_sims.demo.costs import CostMeter
 from edge_pulse_sims.demo.plan import OUTAGE_ROBOT, ROBOT_LINKS, TASK, Plan
 from edge_pulse_sims.demo.record import RobotRecord, RunRecord
 from edge_pulse_sims.demo.upstream import Upstream
-from edge_pulse_sims.demo.workers import Worker
 from edge_pulse_sims.links import FaultyLink
+from edge_pulse_sims.processes import EDGE_PULSE, Child, one_thread
 
 _POLL_S = 0.05
 # The longest wait for one thing: an update from the learner, or an episode from every robot.
@@ -27,7 +28,7 @@ _EPISODE_S = 50.0
 class _Robot(NamedTuple):
     record: RobotRecord
     link: FaultyLink
-    agent: Worker
+    agent: Child
 
 
 class DemoRun:
@@ -50,6 +51,7 @@ class DemoRun:
         self._fleet = fleet
         self._show = show
         self._started_s = time.monotonic()
+        self._has_trained = False
 
     def run(self) -> None:
         """Returns, or raises, only when every process that it started has ended."""
@@ -72,7 +74,7 @@ class DemoRun:
         for robot in self.record.robots:
             robot.stored_digest = stored_digest(self._folder / robot.name)
 
-    def _start_learner(self) -> Worker:
+    def _start_learner(self) -> Child:
         error = self._plan.action_error
         options: dict[str, object] = {
             "fleet": self._fleet,
@@ -98,19 +100,21 @@ class DemoRun:
         }
         return _Robot(robot, link, stack.enter_context(self._start(robot.name, ["agent"], options)))
 
-    def _start(self, name: str, command: list[str], options: dict[str, object]) -> Worker:
+    def _start(self, name: str, command: list[str], options: dict[str, object]) -> Child:
         flags = [f"--{option}={value}" for option, value in options.items()]
-        return Worker(name, [*command, *flags, *self._upstream.login_flags], self._folder / "logs")
+        words = [*EDGE_PULSE, *command, *flags, *self._upstream.login_flags, "--json"]
+        log = self._folder / "logs" / f"{name}.log"
+        return Child(words, log, output=log.with_suffix(".jsonl"), env=one_thread())
 
     def _run_untrained_policy(self) -> None:
         self._wait_for_learner(lambda: self.record.version > 0)
         # Otherwise a robot on a slow link would join after the first updates, with no "before".
-        self._learner.pause()
+        self._learner.send_signal(signal.SIGSTOP)
         self._enter("running the untrained policy")
         if not self._wait_for_episodes():
             late = next(robot for robot in self._robots if not robot.record.episodes)
             raise late.agent.failure("did not get to run the first release")
-        self._learner.resume()
+        self._learner.send_signal(signal.SIGCONT)
 
     def _train_through_an_outage(self) -> None:
         self._enter("training")
@@ -124,14 +128,12 @@ class DemoRun:
 
     def _wait_for_learner(self, condition: Callable[[], bool]) -> None:
         """Wait until `condition` holds or the learner has finished."""
-        while not condition() and self._learner.exit_code is None:
+        while not condition() and not self._has_trained:
             if not self._wait_for_update(self.record.version):
                 raise self._learner.failure(f"published nothing for {_PATIENCE_S:.0f} s")
 
     def _wait_for_update(self, after: int) -> bool:
-        return self._wait(
-            lambda: self.record.version > after or self._learner.exit_code is not None, _PATIENCE_S
-        )
+        return self._wait(lambda: self.record.version > after or self._has_trained, _PATIENCE_S)
 
     def _wait_for_episodes(self) -> bool:
         """Wait until every robot has run the newest release for a whole episode."""
@@ -155,6 +157,7 @@ class DemoRun:
 
     def _poll(self) -> None:
         now_s = self.record.elapsed_s = time.monotonic() - self._started_s
+        exit_code = self._learner.exit_code  # Read first, so that no event comes after it.
         events = self._learner.take_events()
         for event in events:
             self.record.note_learner_event(event, now_s)
@@ -167,8 +170,8 @@ class DemoRun:
             robot.bytes_down, robot.bytes_up = link.bytes_down, link.bytes_up
             if agent.exit_code is not None:
                 raise agent.failure()
-        learner_exit_code = self._learner.exit_code
-        if learner_exit_code or (learner_exit_code == 0 and self.record.step < self._plan.steps):
+        self._has_trained = exit_code == 0
+        if exit_code or (self._has_trained and self.record.step < self._plan.steps):
             raise self._learner.failure()
         self._upstream.check_running()
         self._show(self.record)

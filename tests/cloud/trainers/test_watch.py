@@ -239,6 +239,5 @@ def test_the_command_rounds_delivers_and_stops_on_a_signal(start, fleet, broker,
         assert (
             subscriber.wait(timeout=60).weights["w"].tobytes() == np.full(64, 0.1, "f2").tobytes()
         )
-    watch.process.send_signal(signal.SIGTERM)
-    assert watch.process.wait(60) == 0
+    assert watch.stop(signal.SIGTERM) == 0
     assert "Traceback" not in watch.stderr

@@ -1,7 +1,6 @@
 import json
 import os
 import signal
-import sys
 import threading
 from contextlib import ExitStack
 
@@ -13,27 +12,17 @@ from edge_pulse.catalogue.releases import Catalogue
 from edge_pulse.cli.main import main
 from edge_pulse.keys.folders import enroll_device, init_fleet
 from edge_pulse_cloud.training import checkpoints
-from edge_pulse_sims.processes import Child
+from edge_pulse_sims.processes import EDGE_PULSE, Child, one_thread
 from support.lossy_mqtt import LossyMqtt
 from support.waiting import wait_until
 
 SMALL = "--hidden-sizes 32 32 --envs 1 --rollout-steps 64 --minibatch-size 32 --epochs 2"
 
 
-class Agent(Child):
-    def __init__(self, identity, url, *options):
-        self.log = identity.with_suffix(".log")
-        command = [sys.executable, "-m", "edge_pulse", "agent", "--identity", identity, "--json"]
-        command += ["--broker", url, "--robot", "gym:Hopper-v5", *options]
-        super().__init__(command, self.log, env=os.environ | {"OMP_NUM_THREADS": "1"})
-
-    def events(self, name):
-        lines = self.log.read_text().split("\n")[:-1]
-        events = [json.loads(line) for line in lines if line.startswith("{")]
-        return [event for event in events if event["event"] == name]
-
-    def wait_for(self, name, **fields):
-        wait_until(lambda: [e for e in self.events(name) if fields.items() <= e.items()], 90)
+def start_agent(identity, url, *options):
+    command = [*EDGE_PULSE, "agent", "--identity", identity, "--json"]
+    command += ["--broker", url, "--robot", "gym:Hopper-v5", *options]
+    return Child(command, identity.with_suffix(".log"), env=one_thread())
 
 
 def command(fleet, url, options):
@@ -58,7 +47,7 @@ def test_ten_lockstep_updates_are_bit_identical_by_lossy_patches_and_by_snapshot
             agents = []
             for name, url in zip("ab", urls, strict=True):
                 enroll_device(folder / "fleet", name, folder / name)
-                agents.append(stack.enter_context(Agent(folder / name, url, "--explore")))
+                agents.append(stack.enter_context(start_agent(folder / name, url, "--explore")))
             options = "--lockstep 2 --steps 640 --chunk-bytes 2048"
             *updates, done = train(folder / "fleet", broker.url, options)
             with Publisher(folder / "fleet", broker.url, chunk_bytes=2048):
@@ -97,9 +86,11 @@ def test_it_outlasts_robots_that_come_go_and_babble_and_a_signal_ends_their_expl
             wait_until(lambda: "waiting for robots: 0 of 64 steps" in caplog.text, 90)
             babbler.upload(babbler.wait(timeout=60), b"not a segment")
             wait_until(lambda: "from babbler" in caplog.text, 60)
-            with Agent(enroll("leaver"), broker.url, "--explore", "--swap", "episode"):
+            with start_agent(enroll("leaver"), broker.url, "--explore", "--swap", "episode"):
                 wait_until(lambda: version() >= 3, 90)
-            agents.append(stack.enter_context(Agent(enroll("joiner"), broker.url, "--explore")))
+            agents.append(
+                stack.enter_context(start_agent(enroll("joiner"), broker.url, "--explore"))
+            )
             agents[0].wait_for("exploring", active=True)
             joined_at = version()
             wait_until(lambda: version() >= joined_at + 2, 90)
@@ -109,7 +100,7 @@ def test_it_outlasts_robots_that_come_go_and_babble_and_a_signal_ends_their_expl
     agents, meddler = [], threading.Thread(target=meddle)
     with ExitStack() as stack:
         babbler = stack.enter_context(Subscriber(enroll("babbler"), broker.url))
-        bystander = stack.enter_context(Agent(enroll("bystander"), broker.url))
+        bystander = stack.enter_context(start_agent(enroll("bystander"), broker.url))
         meddler.start()
         *updates, done = train(fleet, broker.url, "--steps 9999999 --action-error 0.01")
         meddler.join()

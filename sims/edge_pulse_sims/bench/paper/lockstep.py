@@ -1,7 +1,6 @@
 """Runs one `train --from-fleet --lockstep` twice: with patches, and with full snapshots alone."""
 
 import hashlib
-import json
 import math
 import os
 import sys
@@ -47,9 +46,8 @@ def measure(way: str, plan: PaperPlan) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="edge-pulse-bench-") as scratch:
         folder = Path(scratch)
         robots = [f"robot-{number}" for number in range(plan.robots)]
-        _train(way, plan, folder, robots)
-        lines = (line for r in robots for line in (folder / f"{r}.log").read_text().splitlines())
-        events = [json.loads(line) for line in lines if line.startswith("{")]
+        agents = _train(way, plan, folder, robots)
+        events = [event for agent in agents for event in agent.events()]
         model = checkpoints.load(folder / "learner.pt").learner["model"]
     totals = [event for event in events if event["event"] == "stopped"]
     return Outcome(
@@ -60,7 +58,7 @@ def measure(way: str, plan: PaperPlan) -> Outcome:
     )
 
 
-def _train(way: str, plan: PaperPlan, folder: Path, robots: list[str]) -> None:
+def _train(way: str, plan: PaperPlan, folder: Path, robots: list[str]) -> list[Child]:
     with ExitStack() as stack:
 
         def start(name: str, *arguments: object) -> Child:
@@ -94,6 +92,7 @@ def _train(way: str, plan: PaperPlan, folder: Path, robots: list[str]) -> None:
         flags = (f"--{name}={value}" for name, value in settings.items())
         learner = start("learner", "train", plan.task, "--from-fleet", *flags)
         _wait(learner, agents, _MOST_S_PER_ROUND * plan.lockstep_rounds)
+    return agents
 
 
 def _wait(learner: Child, agents: list[Child], timeout_s: float) -> None:
