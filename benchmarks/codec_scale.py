@@ -1,6 +1,6 @@
 """Time and extra peak memory of the codec at 64M and 640M parameters. Needs Linux and 5 GB.
 
-    python benchmarks/codec_scale.py
+    python -m benchmarks.codec_scale
 
 It fails unless CPU time per parameter is about flat, and extra memory stays within one copy of the
 changed tensors plus 128 MB. `apply_patch` promises a result that shares nothing with its base, so

@@ -1,6 +1,6 @@
 """Tick lateness of the agent's 50 Hz loop while it receives and swaps a 100 MB release.
 
-    python benchmarks/control_loop.py [--hidden 1024]
+    python -m benchmarks.control_loop [--hidden 1024]
 
 The agent runs in a process of its own, set up as `edge-pulse agent` does it, on a robot that only
 notes its actions. It then runs as many ticks again on the same release, with nothing published.
@@ -16,9 +16,9 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import rig
-from rig import require
 
+from benchmarks import rig
+from benchmarks.rig import require
 from edge_pulse import Publisher, Subscriber
 from edge_pulse.bundle.gates import Gates
 from edge_pulse.bundle.policy import POLICY_FILE, Linear, PolicyDescription, Tanh
@@ -126,7 +126,14 @@ def measure(hidden: int) -> None:
         publisher.publish(policy_weights(hidden=9), files=FILES)
         receipt = publisher.publish(weights, files=FILES)
         expected = [action_of(first)]
-        command = [sys.executable, __file__, "--drive", site.device, broker.url]
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.control_loop",
+            "--drive",
+            site.device,
+            broker.url,
+        ]
 
         with rig.start([*command, 0], site.folder) as agent:
             for share in (None, *PATCHED_SHARES):

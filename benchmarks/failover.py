@@ -1,6 +1,6 @@
 """Times a fleet's recovery when the publisher's node of a nats-server cluster is killed.
 
-    python benchmarks/failover.py
+    python -m benchmarks.failover
 
 A node in each role is killed twice, in a fresh cluster, with five releases a second going out.
 Times run from the kill until every device holds, and has reported, a release published after it.

@@ -16,8 +16,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
 
-from rig import require, run
-
+from benchmarks.rig import require, run
 from edge_pulse.keys.folders import enroll_device, init_fleet
 from edge_pulse_sims.brokers import LocalBroker
 from edge_pulse_sims.link_profiles import PROFILES

@@ -1,6 +1,6 @@
 """Kills a real agent, publisher and Mosquitto with SIGKILL, in random order, while releases flow.
 
-    python benchmarks/kill_storm.py [--kills 200] [--seed 0]
+    python -m benchmarks.kill_storm [--kills 200] [--seed 0]
 
 After each kill both stores are copied and the copies are checked, so the restarted process still
 meets its folder as the kill left it. The seed fixes the victims and the delays, not the scheduler.
@@ -16,9 +16,8 @@ from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 
-import rig
-from rig import Site, require
-
+from benchmarks import rig
+from benchmarks.rig import Site, require
 from edge_pulse import Release
 from edge_pulse.bundle.release import unpack
 from edge_pulse.catalogue.cache import ContentCache

@@ -1,7 +1,7 @@
 """Our PPO beside Stable-Baselines3's, with the same settings and thread count.
 
-    python benchmarks/learner.py returns   # median return over three seeds; fails under 2,500
-    python benchmarks/learner.py speed     # alternating short runs; fails if ours is slower
+    python -m benchmarks.learner returns   # median return over three seeds; fails under 2,500
+    python -m benchmarks.learner speed     # alternating short runs; fails if ours is slower
 
 Runs go one at a time, on the CPU, and publish nothing. Start-up and evaluation are not timed.
 """

@@ -1,6 +1,6 @@
 """A real agent follows a channel while the kernel drops 20% of the packets each way.
 
-    sudo .venv/bin/python benchmarks/lossy_namespaces.py [--loss-percent 20] [--timeout-s 480]
+    sudo .venv/bin/python -m benchmarks.lossy_namespaces [--loss-percent 20] [--timeout-s 480]
 
 Mosquitto and the publisher run in one new network namespace and the agent in another. A veth pair
 is their only link, and nothing outside them is changed. It needs root, `ip`, `nft` and `mosquitto`.
@@ -15,10 +15,9 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import rig
-from kill_storm import device_releases
-from rig import require
-
+from benchmarks import rig
+from benchmarks.kill_storm import device_releases
+from benchmarks.rig import require
 from edge_pulse_sims.processes import Child
 
 BROKER_ADDRESS, DEVICE_ADDRESS = "10.77.0.1", "10.77.0.2"

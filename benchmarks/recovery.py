@@ -1,6 +1,6 @@
 """What catching up costs over real Mosquitto, on an LTE link that is cut every 200 to 500 KB.
 
-    python benchmarks/recovery.py [--seeds 5]
+    python -m benchmarks.recovery [--seeds 5]
 
 Bytes are TCP payload that crossed the device's link, both ways, so MQTT's own are included.
 """
@@ -12,9 +12,8 @@ import time
 from dataclasses import replace
 from typing import NamedTuple
 
-import rig
-from rig import require
-
+from benchmarks import rig
+from benchmarks.rig import require
 from edge_pulse import Publisher, Subscriber, encode_patch
 from edge_pulse_sims.brokers import LocalBroker
 from edge_pulse_sims.link_profiles import PROFILES, LinkProfile

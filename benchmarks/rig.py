@@ -1,6 +1,6 @@
 """What the reliability checks share: real processes, and releases that anyone can rebuild.
 
-Run as a script, it is the publishing process, and prints one JSON event a line.
+Run as a program, it is the publishing process, and prints one JSON event a line.
 """
 
 import argparse
@@ -23,6 +23,8 @@ from edge_pulse import EdgePulseError, Publisher, Release, encode_patch
 from edge_pulse.cli.signals import stop_signals
 from edge_pulse.keys.folders import enroll_device, init_fleet, load_fleet
 from edge_pulse_sims.processes import EDGE_PULSE, Child
+
+ROOT = Path(__file__).parents[1]  # where `python -m benchmarks.NAME` works
 
 Weights = Mapping[str, np.ndarray]
 T = TypeVar("T")
@@ -75,7 +77,7 @@ def new_site() -> Iterator[Site]:
 
 def start(command: Sequence[object], folder: Path) -> Child:
     """It logs to a file that no other child has used."""
-    return Child(command, folder / f"child-{len(list(folder.glob('*.log')))}.log")
+    return Child(command, folder / f"child-{len(list(folder.glob('*.log')))}.log", cwd=ROOT)
 
 
 def agent_command(site: Site, url: str) -> list[object]:
@@ -84,7 +86,7 @@ def agent_command(site: Site, url: str) -> list[object]:
 
 def publisher_command(site: Site, url: str, **options: float) -> list[object]:
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    return [sys.executable, __file__, site.fleet, url, *flags]
+    return [sys.executable, "-m", "benchmarks.rig", site.fleet, url, *flags]
 
 
 def random_weights(values: int, seed: int) -> dict[str, np.ndarray]:

@@ -7,9 +7,8 @@ from pathlib import Path
 from statistics import fmean, median, pstdev
 from tempfile import TemporaryDirectory
 
-from rig import require, run, start, wait_for
-from rollout_odds import measured_episodes, play
-
+from benchmarks.rig import require, run, start, wait_for
+from benchmarks.rollout_odds import measured_episodes, play
 from edge_pulse import Publisher
 from edge_pulse.catalogue.database import Database
 from edge_pulse.cli.main import main as edge_pulse
@@ -68,7 +67,7 @@ def wait_until_all_run(agents: dict[str, Child], digest: str) -> None:
 
 
 def fleet(args: argparse.Namespace) -> None:
-    import rollout_policies as policies  # MuJoCo, which `odds` does without
+    from benchmarks import rollout_policies as policies  # MuJoCo, which `odds` does without
 
     path, task = args.checkpoint, args.task
     good = policies.checkpoint_actor(path) if path else policies.pendulum_actor()

@@ -1,6 +1,6 @@
 """Real policies for the rollout benchmark: loading or finding them, and measuring their episodes.
 
-Run as a script, it writes the episodes that the simulated releases are drawn from.
+Run as a program, it writes the episodes that the simulated releases are drawn from.
 """
 
 import argparse

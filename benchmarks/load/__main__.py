@@ -11,10 +11,11 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-import load_releases
 import numpy as np
-import rig
-from load_fleet import Outcome, Phase, Shape, measure
+
+from benchmarks import rig
+from benchmarks.load import releases
+from benchmarks.load.fleet import Outcome, Phase, Shape, measure
 
 BASELINE_DEVICES = 10
 MOST_EXTRA_RELEASE_BYTES = 0.10
@@ -166,9 +167,10 @@ def _print_summary(small: Outcome, large: Outcome) -> None:
 
 
 def _recording(path: Path, count: int) -> Path:
-    if not path.exists() or len(load_releases.load(path)) < count:
+    if not path.exists() or len(releases.load(path)) < count:
         print(f"recording {count} releases in {path}", file=sys.stderr)
-        subprocess.run([sys.executable, load_releases.__file__, path, str(count)], check=True)
+        command = [sys.executable, "-m", releases.__name__, path.absolute(), str(count)]
+        subprocess.run(command, cwd=rig.ROOT, check=True)
     return path
 
 

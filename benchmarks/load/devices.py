@@ -13,8 +13,8 @@ from pathlib import Path
 from random import Random
 
 from msgspec.structs import replace
-from rig import require
 
+from benchmarks.rig import require
 from edge_pulse.codec import DEFAULT_MAX_BYTES
 from edge_pulse.disk import FolderDisk, make_folder
 from edge_pulse.keys.folders import load_device

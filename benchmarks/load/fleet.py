@@ -9,11 +9,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
-from load_devices import Record, Swarm
-from load_processes import Remote, cpu_s
-from load_publisher import MeteredPublisher, Meters
-from rig import require
 
+from benchmarks.load.devices import Record, Swarm
+from benchmarks.load.processes import Remote, cpu_s
+from benchmarks.load.publisher import MeteredPublisher, Meters
+from benchmarks.rig import require
 from edge_pulse.catalogue.reports import REPORTS
 from edge_pulse.keys.folders import enroll_device, init_fleet
 from edge_pulse.keys.rotation import rotate_keys

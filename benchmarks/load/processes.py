@@ -7,7 +7,8 @@ from multiprocessing.connection import Connection
 from typing import Any, Self
 
 import psutil
-from rig import CheckFailed, require
+
+from benchmarks.rig import CheckFailed, require
 
 _REPLY_TIMEOUT_S = 120
 

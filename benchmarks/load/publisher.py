@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import load_releases
-from load_devices import BARE_TOPIC
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
+from benchmarks.load.devices import BARE_TOPIC
+from benchmarks.load.releases import load
 from edge_pulse import Publisher, Receipt
 from edge_pulse.mqtt.session import Session
 from edge_pulse.protocol.actions import Publish
@@ -39,7 +39,7 @@ class MeteredPublisher:
     """It wraps two methods for good, so it needs a process to itself."""
 
     def __init__(self, fleet: Path, host: str, port: int, releases: Path) -> None:
-        self._releases, self._meters = load_releases.load(releases), Meters()
+        self._releases, self._meters = load(releases), Meters()
         self._sent_at = 0.0
         self._attach_meters()
         self._publisher = Publisher(fleet, f"mqtt://{host}:{port}")

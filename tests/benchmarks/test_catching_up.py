@@ -1,6 +1,4 @@
-import recovery
-import rig
-
+from benchmarks import recovery, rig
 from edge_pulse import Publisher, Subscriber
 from edge_pulse_sims.link_profiles import LinkProfile
 from edge_pulse_sims.links import FaultyLink

@@ -1,7 +1,6 @@
-import kill_storm
 import pytest
-import rig
 
+from benchmarks import kill_storm, rig
 from edge_pulse import Publisher, Subscriber
 
 

@@ -1,16 +1,17 @@
 import copy
 
-import load
-import load_releases
 import pytest
-import rig
-from load_fleet import Shape, measure
+
+from benchmarks import rig
+from benchmarks.load import __main__ as load
+from benchmarks.load import releases
+from benchmarks.load.fleet import Shape, measure
 
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory, mosquitto_binary):
     path, first = tmp_path_factory.mktemp("load") / "releases.npz", rig.random_weights(15_000, 0)
-    load_releases.save(path, [rig.nudged(first, 0.01, seed) for seed in range(4)])
+    releases.save(path, [rig.nudged(first, 0.01, seed) for seed in range(4)])
     shape = Shape(20, appliers=3, releases=3, bare_messages=2, processes=1, period_s=0.5)
     return measure(shape, path, rotates=True)
 

@@ -1,0 +1,1 @@
+"""One publisher under the load of a large fleet: `python -m benchmarks.load`."""
