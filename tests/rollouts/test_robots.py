@@ -21,7 +21,7 @@ WORSE_BIAS, HARMLESS_BIAS = 0.7, 0.01
 
 
 def test_a_worse_policy_reaches_only_canaries_and_a_good_one_everyone(fleet, mosquitto, enroll):
-    from rollout_policies import PENDULUM, pendulum_actor, run_episode
+    from benchmarks.rollout_policies import PENDULUM, pendulum_actor, run_episode
 
     running, returns, reached, seeds = {}, defaultdict(list), defaultdict(set), count()
     episodes = defaultdict(int)
