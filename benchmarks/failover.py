@@ -1,6 +1,6 @@
 """Times a fleet's recovery when the publisher's node of a nats-server cluster is killed.
 
-    python benchmarks/failover.py
+    python -m benchmarks.failover
 
 A node in each role is killed twice, in a fresh cluster, with five releases a second going out.
 Times run from the kill until every device holds, and has reported, a release published after it.
@@ -8,17 +8,17 @@ Times run from the kill until every device holds, and has reported, a release pu
 
 import logging
 import os
-import sqlite3
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.rig import last_reports
 from edge_pulse import Publisher, Subscriber
 from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_sims.cluster import LocalCluster
@@ -76,7 +76,6 @@ def trial(stack: ExitStack, arrivals: Arrivals, role: str | None) -> str:
         enroll_device(fleet, f"arm.{i}", folder / str(i))
         opened = partial(Subscriber, folder / str(i), urls, report_every_s=0.5)
         robots.append(stack.enter_context(arrivals.opened_on(urls[i % 3], opened)))
-    reports = stack.enter_context(closing(sqlite3.connect(fleet / "reports.sqlite")))
     rng = np.random.default_rng(0)
     weights = rng.random(70_000, np.float32)
 
@@ -94,8 +93,9 @@ def trial(stack: ExitStack, arrivals: Arrivals, role: str | None) -> str:
         return all(robot.current and robot.current.version >= version for robot in robots)
 
     def all_report(version: int) -> bool:
-        query = "SELECT count(*) FROM devices WHERE is_online AND held_version >= ?"
-        return reports.execute(query, (version,)).fetchall() == [(DEVICES,)]
+        return (
+            sum(r.is_online and r.held_version >= version for r in last_reports(fleet)) == DEVICES
+        )
 
     after = publish_until(partial(all_report, 3)) + 1
     cluster.kill(victim)

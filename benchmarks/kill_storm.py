@@ -1,6 +1,6 @@
 """Kills a real agent, publisher and Mosquitto with SIGKILL, in random order, while releases flow.
 
-    python benchmarks/kill_storm.py [--kills 200] [--seed 0]
+    python -m benchmarks.kill_storm [--kills 200] [--seed 0]
 
 After each kill both stores are copied and the copies are checked, so the restarted process still
 meets its folder as the kill left it. The seed fixes the victims and the delays, not the scheduler.
@@ -8,23 +8,19 @@ meets its folder as the kill left it. The seed fixes the victims and the delays,
 
 import argparse
 import shutil
-import sqlite3
 import time
 from collections import Counter
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
 
-import rig
-from rig import Process, Site, require
-
+from benchmarks import rig
+from benchmarks.rig import Site, require
 from edge_pulse import Release
 from edge_pulse.bundle.release import unpack
-from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.catalogue import Catalogue
-from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.releases import History
+from edge_pulse.catalogue.channel import Channel
 from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.codec import DEFAULT_MAX_BYTES
 from edge_pulse.disk import FolderDisk
@@ -32,6 +28,7 @@ from edge_pulse.keys.folders import load_device
 from edge_pulse.protocol.wire import Wire
 from edge_pulse.subscribing.release_store import ReleaseStore
 from edge_pulse_sims.brokers import LocalBroker
+from edge_pulse_sims.processes import Child
 
 # Every eighth release changes all values, so that the device often writes and prunes snapshots.
 WORKLOAD = {"values": 50_000, "renew_every": 8, "history": 16, "pause_s": 0.02}
@@ -47,17 +44,17 @@ ALARMS = {
 class Storm:
     def __init__(self, site: Site, broker: LocalBroker, stack: ExitStack, rng: Random) -> None:
         self._site, self._broker, self._stack, self._rng = site, broker, stack, rng
-        self._agents: list[Process] = []
-        self._publishers: list[Process] = []
+        self._agents: list[Child] = []
+        self._publishers: list[Child] = []
         self._catalogued: dict[int, str] = {}  # version -> digest, of all that was ever seen there
-        self.tally: Counter[str] = Counter()
+        self.counts: Counter[str] = Counter()
         self._start_publisher(STEPS_PER_LIFE)
         self._start_agent()
 
     def kill(self, victim: str) -> None:
         self._wait_for_flow()
         time.sleep(self._rng.uniform(0, MOST_DELAY_S))
-        self.tally[f"{victim} kills"] += 1
+        self.counts[f"{victim} kills"] += 1
         if victim == "agent":
             self._kill_agent()
             self._check_stores()
@@ -66,7 +63,7 @@ class Storm:
             publisher = self._publishers[-1]
             _kill(publisher)
             begun, ended = publisher.events("publishing"), publisher.events("published")
-            self.tally["publisher kills inside publish()"] += len(begun) > len(ended)
+            self.counts["publisher kills inside publish()"] += len(begun) > len(ended)
             self._check_stores()
             self._start_publisher(STEPS_PER_LIFE)
         else:
@@ -82,9 +79,9 @@ class Storm:
         last = self._publishers[-1].wait_for("published")
         self._agents[-1].wait_for("received", version=last["version"], digest=last["digest"])
         self._check_stores()
-        self.tally["releases published"] = len(_all(self._publishers, "published"))
+        self.counts["releases published"] = len(_all(self._publishers, "published"))
         for event in _all(self._agents, "received"):
-            self.tally[f"received as a {event['kind']}"] += 1
+            self.counts[f"received as a {event['kind']}"] += 1
 
     def _start_agent(self) -> None:
         self._agents.append(self._start(rig.agent_command(self._site, self._broker.url)))
@@ -96,8 +93,8 @@ class Storm:
         )
         self._publishers.append(self._start(command))
 
-    def _start(self, command: list[object]) -> Process:
-        return self._stack.enter_context(Process(command, self._site.folder))
+    def _start(self, command: list[object]) -> Child:
+        return self._stack.enter_context(rig.start(command, self._site.folder))
 
     def _wait_for_flow(self) -> None:
         """Wait for a new release to go all the way, which shows that all three are at work."""
@@ -117,8 +114,8 @@ class Storm:
             while not (folder / "unfinished").exists() and time.monotonic() < give_up_at:
                 time.sleep(0.0001)
         _kill(self._agents[-1])
-        self.tally["agent kills inside a store write"] += (folder / "unfinished").exists()
-        self.tally["agent kills inside a download"] += (folder / "download").exists()
+        self.counts["agent kills inside a store write"] += (folder / "unfinished").exists()
+        self.counts["agent kills inside a download"] += (folder / "download").exists()
 
     def _check_stores(self) -> None:
         # Acknowledgements are read first, and the device before the catalogue that feeds it.
@@ -182,31 +179,22 @@ def device_releases(site: Site, copy: Path) -> list[Release]:
 
 
 def catalogue_releases(site: Site, copy: Path, is_live: bool) -> list[Release]:
-    """Every release in a copy of the catalogue, which must be undamaged."""
-    if is_live:
-        with (
-            closing(sqlite3.connect(site.fleet / CATALOGUE.file)) as source,
-            closing(sqlite3.connect(copy / CATALOGUE.file)) as target,
-        ):
-            source.backup(target)
-    else:
-        for path in site.fleet.glob(f"{CATALOGUE.file}*"):
-            shutil.copyfile(path, copy / path.name)
-    with closing(Database.open(copy)) as database:
-        with database.reading() as sql:
-            verdict = sql.execute("PRAGMA integrity_check").fetchall()
-            versions = sql.execute("SELECT version FROM releases ORDER BY version").fetchall()
-        require(verdict == [("ok",)], f"the catalogue is damaged: {verdict}")
-        contents = Catalogue(database, "default", History(), ContentCache(), time.time).contents()
-        return [unpack(v, content) for (v,), content in zip(versions, contents, strict=True)]
+    """Every release in the catalogue, which must be undamaged."""
+    # A killed publisher must find the files as it left them, so a copy is read then.
+    for path in () if is_live else site.fleet.glob(f"{CATALOGUE.file}*"):
+        shutil.copyfile(path, copy / path.name)
+    with Catalogue.open(site.fleet if is_live else copy) as catalogue:
+        require(catalogue.database.is_intact(), "the catalogue is damaged")
+        contents = Channel(catalogue, "default").releases.contents()
+        return [unpack(entry.version, content) for entry, content in contents]
 
 
-def _kill(process: Process) -> None:
+def _kill(process: Child) -> None:
     require(process.exit_code is None, f"a process ended by itself:\n{process.log_tail()}")
     process.kill()
 
 
-def _all(processes: list[Process], name: str | None) -> list[dict]:
+def _all(processes: list[Child], name: str | None) -> list[dict]:
     return [event for process in processes for event in process.events(name)]
 
 
@@ -221,7 +209,7 @@ def storm(kills: int, seed: int) -> Counter[str]:
             if number % 20 == 0:
                 print(f"{number} kills checked", flush=True)
         running.converge()
-        return running.tally
+        return running.counts
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """A real agent follows a channel while the kernel drops 20% of the packets each way.
 
-    sudo .venv/bin/python benchmarks/lossy_namespaces.py [--loss-percent 20] [--timeout-s 480]
+    sudo .venv/bin/python -m benchmarks.lossy_namespaces [--loss-percent 20] [--timeout-s 480]
 
 Mosquitto and the publisher run in one new network namespace and the agent in another. A veth pair
 is their only link, and nothing outside them is changed. It needs root, `ip`, `nft` and `mosquitto`.
@@ -15,9 +15,10 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import rig
-from kill_storm import device_releases
-from rig import Process, require
+from benchmarks import rig
+from benchmarks.kill_storm import device_releases
+from benchmarks.rig import require
+from edge_pulse_sims.processes import Child
 
 BROKER_ADDRESS, DEVICE_ADDRESS = "10.77.0.1", "10.77.0.2"
 WORKLOAD = {"first_step": 0, "steps": 30, "values": 50_000, "renew_every": 1000, "history": 64}
@@ -90,8 +91,8 @@ def main() -> None:
         ExitStack() as stack,
     ):
 
-        def start(namespace: str, command: list[object]) -> Process:
-            return stack.enter_context(Process([*inside(namespace), *command], site.folder))
+        def start(namespace: str, command: list[object]) -> Child:
+            return stack.enter_context(rig.start([*inside(namespace), *command], site.folder))
 
         url, config = f"mqtt://{BROKER_ADDRESS}:1883", site.folder / "mosquitto.conf"
         config.write_text(

@@ -1,22 +1,22 @@
 """Staged rollouts with the default thresholds: `fleet` on real agents, `odds` in simulation."""
 
 import argparse
-import sys
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean, median, pstdev
 from tempfile import TemporaryDirectory
 
-from rig import Process, require, run, wait_for
-from rollout_odds import measured_episodes, play
-
+from benchmarks.rig import require, run, start, wait_for
+from benchmarks.rollout_odds import measured_episodes, play
 from edge_pulse import Publisher
-from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.rollouts import RolloutProgress, recent_rollouts
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.channel import Channel
+from edge_pulse.catalogue.rollouts import RolloutProgress
 from edge_pulse.cli.main import main as edge_pulse
 from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_sims.brokers import LocalBroker
+from edge_pulse_sims.processes import EDGE_PULSE, Child
 
 ROBOTS = 10
 MOST_GOOD_ROLLED_BACK = 0.02
@@ -46,11 +46,10 @@ def odds(args: argparse.Namespace) -> None:
 def outcome(folder: Path, version: int) -> RolloutProgress:
     def ended() -> RolloutProgress | None:
         time.sleep(0.2)
-        with database.reading() as sql:
-            found = recent_rollouts(sql, "default", 1)
+        found = Channel(catalogue, "default").rollouts.recent(1)
         return next((r for r in found if r.candidate == version and not r.is_open), None)
 
-    with closing(Database.open(folder)) as database:
+    with Catalogue.open(folder) as catalogue:
         end = wait_for(ended, f"the rollout of version {version}", _PATIENCE_S)
     seconds = (end.ended_at or 0) - end.started_at
     print(
@@ -59,8 +58,8 @@ def outcome(folder: Path, version: int) -> RolloutProgress:
     return end
 
 
-def wait_until_all_run(agents: dict[str, Process], digest: str) -> None:
-    def runs(agent: Process) -> bool:
+def wait_until_all_run(agents: dict[str, Child], digest: str) -> None:
+    def runs(agent: Child) -> bool:
         require(agent.exit_code is None, f"an agent ended:\n{agent.log_tail()}")
         return [event["digest"] for event in agent.events("activated")][-1:] == [digest]
 
@@ -68,7 +67,7 @@ def wait_until_all_run(agents: dict[str, Process], digest: str) -> None:
 
 
 def fleet(args: argparse.Namespace) -> None:
-    import rollout_policies as policies  # MuJoCo, which `odds` does without
+    from benchmarks import rollout_policies as policies  # MuJoCo, which `odds` does without
 
     path, task = args.checkpoint, args.task
     good = policies.checkpoint_actor(path) if path else policies.pendulum_actor()
@@ -89,11 +88,10 @@ def fleet(args: argparse.Namespace) -> None:
         for seed in range(ROBOTS):
             name = f"robot-{seed}"
             enroll_device(folder, name, site / name)
-            command = [sys.executable, "-P", "-m", "edge_pulse", "agent", "--json"]
+            command = [*EDGE_PULSE, "agent", "--json"]
             command += ["--identity", site / name, "--broker", url, "--robot", f"gym:{task}"]
             command += ["--speed", args.speed, "--seed", seed, "--report-every", 1]
-            agents[name] = Process(command, site)
-            stack.callback(agents[name].stop)
+            agents[name] = stack.enter_context(start(command, site))
         wait_until_all_run(agents, first.digest)
 
         worse = publisher.publish(bad.weights, files=bad.files)

@@ -55,8 +55,10 @@ def play(
             is_canary = name in evidence.served_s
             while (ends_at := began_at + _RESET_S + steps * _STEP_S) <= now:
                 if was_canary == is_canary:  # else it is a mixed episode
-                    tallies = evidence.candidate if is_canary else evidence.baseline
-                    tallies.add(name, Sample(1, gains[name] * (total - loss * is_canary)), fell)
+                    episodes_seen = evidence.candidate if is_canary else evidence.baseline
+                    episodes_seen.add(
+                        name, Sample(1, gains[name] * (total - loss * is_canary)), fell
+                    )
                 running[name] = ends_at, is_canary, rng.choice(episodes)
                 began_at, was_canary, (total, fell, steps) = running[name]
         rollout = Step(rollout, settings, evidence, now, listening_s=now).take()

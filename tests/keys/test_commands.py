@@ -12,8 +12,7 @@ import pytest
 
 from edge_pulse import Broker, Publisher, Subscriber
 from edge_pulse.errors import EdgePulseError, MessageError
-from edge_pulse.keys import folders as fleet_module
-from edge_pulse.keys import rotation as changes
+from edge_pulse.keys import enrolment, rotation
 from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse.keys.folders import (
     enrolled_names,
@@ -52,7 +51,7 @@ def test_a_device_enrols_by_its_public_half(site, fleet, command, tmp_path):
         assert keys and not any(key in travelled for key in keys)
     assert (robot / "private.key").stat().st_mode & 0o777 == 0o600
     assert load_device(robot).fleet == load_fleet(fleet)
-    changes.rotate_keys(fleet, root=True)
+    rotation.rotate_keys(fleet, root=True)
     site.publish(site.publisher(), 1, site.device(robot))
 
 
@@ -128,7 +127,7 @@ def test_no_change_of_trust_is_made_without_the_root_key(fleet, enroll, command,
 
 def test_certificates_made_by_a_replaced_root_key_are_refused(fleet, enroll, tmp_path):
     honest, loot = load_device(enroll("arm")), shutil.copytree(fleet, tmp_path / "loot")
-    changes.rotate_keys(fleet, root=True)
+    rotation.rotate_keys(fleet, root=True)
     shutil.rmtree(loot / "devices")
     publisher = load_publisher(fleet)
     for name in ("arm", "new"):
@@ -145,18 +144,18 @@ def test_the_root_is_not_rotated_if_that_would_lock_a_device_out(fleet, enroll, 
 
 
 def test_a_root_rotation_waits_for_an_enrolment(fleet, enroll, monkeypatch):
-    rotation = threading.Thread(target=changes.rotate_keys, args=(fleet, None, True))
-    create = fleet_module.create_key_files
+    rotating = threading.Thread(target=rotation.rotate_keys, args=(fleet, None, True))
+    create = enrolment.create_key_files
 
     def slowly(files):
-        rotation.start()
-        rotation.join(0.3)
+        rotating.start()
+        rotating.join(0.3)
         assert load_fleet(fleet).trust.epoch == 1
         create(files)
 
-    monkeypatch.setattr(fleet_module, "create_key_files", slowly)
+    monkeypatch.setattr(enrolment, "create_key_files", slowly)
     device = load_device(enroll("arm"))
-    rotation.join()
+    rotating.join()
     publisher = load_publisher(fleet)
     assert (publisher.fleet.trust.epoch, publisher.certified(device.certificate).name) == (2, "arm")
 
@@ -168,9 +167,9 @@ def test_a_crash_between_any_two_writes_loses_no_key(fleet, enroll, tmp_path, mo
 
     device = load_device(enroll("arm"))
     change = {
-        "rotate": changes.rotate_keys,
-        "rotate the root": lambda folder: changes.rotate_keys(folder, root=True),
-        "revoke": lambda folder: changes.revoke_device(folder, "arm"),
+        "rotate": rotation.rotate_keys,
+        "rotate the root": lambda folder: rotation.rotate_keys(folder, root=True),
+        "revoke": lambda folder: rotation.revoke_device(folder, "arm"),
     }[name]
 
     def crashes(folder, after):
@@ -208,7 +207,7 @@ def test_what_root_writes_stays_readable_by_the_folders_owner(fleet, enroll):
     for path in (fleet, *fleet.iterdir()):
         os.chown(path, 1234, 1234)
     enroll("arm")
-    changes.rotate_keys(fleet, root=True)
+    rotation.rotate_keys(fleet, root=True)
     assert {path.stat().st_uid for path in fleet.rglob("*")} == {1234}
 
 

@@ -1,7 +1,6 @@
 """Changes of keys, as devices meet them on a real broker."""
 
 import shutil
-from contextlib import closing
 from dataclasses import replace
 from random import Random
 
@@ -9,11 +8,8 @@ import numpy as np
 import pytest
 
 from edge_pulse import Subscriber
-from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.catalogue import Catalogue
-from edge_pulse.catalogue.channel import Steering
-from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.releases import History
+from edge_pulse.catalogue.channel import Channel
 from edge_pulse.errors import MessageError
 from edge_pulse.keys.folders import (
     enrolled_names,
@@ -75,14 +71,12 @@ def test_rotation_brings_the_fleet_back_from_a_stolen_signing_key(
         fleet, tmp_path / "loot", ignore=shutil.ignore_patterns("root.key", "*.sqlite*")
     )
     stolen = load_publisher(loot)
-    with closing(Database.open(loot)) as database:
-        catalogue = Catalogue(database, "default", History(), ContentCache(), lambda: 0.0)
-        with database.writing() as sql:
-            catalogue.raise_floor(sql, MAX_VERSION - 2)
+    with Catalogue.open(loot) as catalogue:
+        channel = Channel(catalogue, "default")
+        channel.versions.raise_floor(MAX_VERSION - 2)
         with site.publisher(loot) as thief:
             bad = site.publish(thief, 666, *robots)
-            with Steering(catalogue).changing() as change:
-                change.assign("device", ["pinned"], change.newest_content())
+            channel.change(lambda: channel.assign("device", ["pinned"], channel.newest()))
             wait_until(lambda: pinned.current.version == MAX_VERSION)
     assert free.current.version == MAX_VERSION - 1
     wait_until(lambda: "probably stolen" in caplog.text)

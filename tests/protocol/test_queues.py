@@ -3,7 +3,7 @@
 import pytest
 
 from edge_pulse.protocol.messages import Transfer
-from edge_pulse.protocol.publisher import transfers as transfers
+from edge_pulse.protocol.publisher import transfers
 from edge_pulse.protocol.publisher.transfers import ChunkQueue, Encoded, TransferCache
 
 

@@ -1,15 +1,15 @@
 """Ten MuJoCo robots over Mosquitto, with the default thresholds."""
 
 from collections import defaultdict
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import count
 from statistics import fmean
 
 import pytest
 
 from edge_pulse import Publisher, Subscriber
-from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.rollouts import recent_rollouts
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.channel import Channel
 from edge_pulse.cli.main import main
 from support.waiting import wait_until
 
@@ -21,7 +21,7 @@ WORSE_BIAS, HARMLESS_BIAS = 0.7, 0.01
 
 
 def test_a_worse_policy_reaches_only_canaries_and_a_good_one_everyone(fleet, mosquitto, enroll):
-    from rollout_policies import PENDULUM, pendulum_actor, run_episode
+    from benchmarks.rollout_policies import PENDULUM, pendulum_actor, run_episode
 
     running, returns, reached, seeds = {}, defaultdict(list), defaultdict(set), count()
     episodes = defaultdict(int)
@@ -42,8 +42,7 @@ def test_a_worse_policy_reaches_only_canaries_and_a_good_one_everyone(fleet, mos
 
     def end_of(receipt):
         drive()
-        with database.reading() as sql:
-            found = recent_rollouts(sql, "default", 1)
+        found = Channel(catalogue, "default").rollouts.recent(1)
         return next((r for r in found if r.candidate == receipt.version and not r.is_open), None)
 
     def publish(bias):
@@ -53,7 +52,7 @@ def test_a_worse_policy_reaches_only_canaries_and_a_good_one_everyone(fleet, mos
     with ExitStack() as stack:
         env = stack.enter_context(gymnasium.make(PENDULUM, max_episode_steps=STEPS))
         publisher = stack.enter_context(Publisher(fleet, mosquitto.url))
-        database = stack.enter_context(closing(Database.open(fleet)))
+        catalogue = stack.enter_context(Catalogue.open(fleet))
         robots = [
             stack.enter_context(Subscriber(enroll(f"robot-{n}"), mosquitto.url, report_every_s=0.5))
             for n in range(10)

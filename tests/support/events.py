@@ -1,6 +1,10 @@
 """Reads the library's events from pytest's captured log."""
 
 
+def events_in(caplog, event):
+    return [record for record in caplog.records if getattr(record, "event", "") == event]
+
+
 def brokers_in(caplog, event):
     """The address that each such event names, in order."""
-    return [r.fields["broker"] for r in caplog.records if getattr(r, "event", "") == event]
+    return [record.fields["broker"] for record in events_in(caplog, event)]

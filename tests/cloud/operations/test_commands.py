@@ -1,13 +1,14 @@
-"""What the steering commands store, print and refuse."""
+"""What the operator's commands store, print and refuse."""
 
 import json
 import shutil
-from contextlib import closing, contextmanager
+import sqlite3
+from contextlib import closing
 
 import pytest
 
 from edge_pulse.catalogue.channel import Change
-from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.rollouts import Settings
 from edge_pulse.errors import StoreError
 from edge_pulse.keys.rotation import revoke_device
 from edge_pulse_cloud.operations.folder import opened_channel
@@ -21,23 +22,20 @@ def robots(enroll, monkeypatch):
         enroll(f"robot-{name}")
 
 
-@contextmanager
-def changing(fleet):
-    with opened_channel(fleet, "default") as steering, steering.changing() as change:
-        yield change
+def assign(fleet, kind, name, version):
+    with opened_channel(fleet, "default") as channel:
+        channel.change(lambda: channel.assign(kind, [name], channel.content(version)))
 
 
 def origins(fleet):
     """The published versions that the sender would give robots a, b and c."""
-    with opened_channel(fleet, "default") as steering:
-        plan, catalogue = steering.plan(), steering.catalogue
-        with catalogue.database.reading() as sql:
-            wanted = [plan.of(f"robot-{name}") for name in "abc"]
-            return [catalogue.shelf.content_with(sql, one.digest).origin for one in wanted]
+    with opened_channel(fleet, "default") as channel:
+        wanted = [channel.plan().of(f"robot-{name}") for name in "abc"]
+        return [channel.versions.content_with(one.digest).origin for one in wanted]
 
 
 def dump(fleet):
-    with closing(Database.open(fleet)) as database, database.reading() as sql:
+    with closing(sqlite3.connect(fleet / "catalogue.sqlite")) as sql:
         return [*sql.iterdump()], sorted(fleet.rglob("*"))
 
 
@@ -49,13 +47,11 @@ def log(command, filters=""):
 def mid_rollout(fleet, store):
     """Version 1 was stable, 2 was passed over, 3 is stable, and robot-a tries 4."""
     store(1, 2, 3, 4)
-    with changing(fleet) as change:
-        change.sql.execute("INSERT INTO staged VALUES ('default', '{}')")
-        change.assign("stable", [""], change.content(1))
-    with changing(fleet) as change:
-        change.assign("stable", [""], change.content(3))
-    with changing(fleet) as change:
-        change.assign("canary", ["robot-a"], change.content(4))
+    with opened_channel(fleet, "default") as channel:
+        channel.rollouts.stage(Settings())
+    assign(fleet, "stable", "", 1)
+    assign(fleet, "stable", "", 3)
+    assign(fleet, "canary", "robot-a", 4)
 
 
 def test_stronger_pins_win_and_are_named(fleet, store, command):
@@ -231,3 +227,25 @@ def test_the_audit_log_merges_folds_and_filters(store, command):
     ]
     assert [e["action"] for e in log(command, "--action group")] == ["group_add"]
     assert [e["who"] for e in log(command, "--who GRACE")] == ["grace"]
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "UPDATE audit SET detail = 'reworded'",
+        "DELETE FROM audit",
+        "DROP TABLE rollbacks",  # as release 0.1.0 leaves a folder
+        "DELETE FROM rollbacks WHERE from_version = 4",  # as it does while it shares one
+    ],
+)
+def test_a_rollback_skips_what_was_rolled_back_from(fleet, store, command, statement):
+    store(1, 2)
+    command("rollback --reason 'from version 1'")
+    store(3, 4)
+    command("rollback")
+    with closing(sqlite3.connect(fleet / "catalogue.sqlite")) as sql, sql:
+        sql.execute(statement)
+    store(5)
+    for origin in (3, 1):
+        command("rollback")
+        assert origins(fleet) == [origin] * 3

@@ -1,4 +1,4 @@
-"""What steering does to real devices, through a real broker."""
+"""What pins and rollbacks do to real devices, through a real broker."""
 
 import time
 from contextlib import ExitStack
@@ -6,7 +6,8 @@ from contextlib import ExitStack
 import pytest
 
 from edge_pulse import Broker, Publisher, Subscriber
-from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.channel import Channel
 from edge_pulse.keys.rotation import rotate_keys
 from support.models import model, same_bits, trained
 from support.tap import Tap
@@ -151,10 +152,8 @@ def test_a_channel_pin_outlives_a_short_history(rig, command, fleet):
     command("pin")
     for _ in range(10):
         rig.publish()
-    database = Database.open(fleet)
-    with database.reading() as sql:
-        assert sql.execute("SELECT min(version) FROM releases").fetchone()[0] > 5
-    database.close()
+    with Catalogue.open(fleet) as catalogue:
+        assert Channel(catalogue, "default").releases.oldest().version > 5
     assert "no longer keeps" in command(f"pin {rig.versions[2]}", exit_code=1)
     rig.publisher.close()
     rig.serve(history=2)  # with nothing in memory

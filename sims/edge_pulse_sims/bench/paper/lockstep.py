@@ -1,7 +1,6 @@
 """Runs one `train --from-fleet --lockstep` twice: with patches, and with full snapshots alone."""
 
 import hashlib
-import json
 import math
 import os
 import sys
@@ -25,13 +24,13 @@ _PATCHES, _SNAPSHOTS = WAYS = ("patches, on links that are cut", "full snapshots
 _CLEAR_LINK = LinkProfile("clear", math.inf, math.inf)
 _CUT_EVERY_BYTES = (200_000, 600_000)
 _MOST_S_PER_ROUND = 120
-_COMMAND = """
-import sys
-from edge_pulse.cli.main import main
-from edge_pulse.catalogue.releases import Catalogue
-Catalogue.only_snapshots = {}
-sys.exit(main(sys.argv[1:]))
+# The baseline is no feature of the product, so its learner is told that no device holds anything.
+_SNAPSHOTS_ONLY = """
+from edge_pulse.catalogue.releases import Releases
+route = Releases.route
+Releases.route = lambda releases, base, version: route(releases, b"", version)
 """
+_COMMAND = "import edge_pulse.__main__"
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -47,9 +46,8 @@ def measure(way: str, plan: PaperPlan) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="edge-pulse-bench-") as scratch:
         folder = Path(scratch)
         robots = [f"robot-{number}" for number in range(plan.robots)]
-        _train(way, plan, folder, robots)
-        lines = (line for r in robots for line in (folder / f"{r}.log").read_text().splitlines())
-        events = [json.loads(line) for line in lines if line.startswith("{")]
+        agents = _train(way, plan, folder, robots)
+        events = [event for agent in agents for event in agent.events()]
         model = checkpoints.load(folder / "learner.pt").learner["model"]
     totals = [event for event in events if event["event"] == "stopped"]
     return Outcome(
@@ -60,11 +58,11 @@ def measure(way: str, plan: PaperPlan) -> Outcome:
     )
 
 
-def _train(way: str, plan: PaperPlan, folder: Path, robots: list[str]) -> None:
+def _train(way: str, plan: PaperPlan, folder: Path, robots: list[str]) -> list[Child]:
     with ExitStack() as stack:
 
         def start(name: str, *arguments: object) -> Child:
-            code = _COMMAND.format(way == _SNAPSHOTS)
+            code = _SNAPSHOTS_ONLY * (way == _SNAPSHOTS) + _COMMAND
             command = [sys.executable, "-c", code, *map(str, arguments), "--json"]
             env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
             return stack.enter_context(Child(command, folder / f"{name}.log", env=env))
@@ -94,6 +92,7 @@ def _train(way: str, plan: PaperPlan, folder: Path, robots: list[str]) -> None:
         flags = (f"--{name}={value}" for name, value in settings.items())
         learner = start("learner", "train", plan.task, "--from-fleet", *flags)
         _wait(learner, agents, _MOST_S_PER_ROUND * plan.lockstep_rounds)
+    return agents
 
 
 def _wait(learner: Child, agents: list[Child], timeout_s: float) -> None:

@@ -13,8 +13,8 @@ from pathlib import Path
 from random import Random
 
 from msgspec.structs import replace
-from rig import require
 
+from benchmarks.rig import require
 from edge_pulse.codec import DEFAULT_MAX_BYTES
 from edge_pulse.disk import FolderDisk, make_folder
 from edge_pulse.keys.folders import load_device
@@ -23,7 +23,7 @@ from edge_pulse.mqtt.session import Session
 from edge_pulse.protocol.actions import Notice, Reconnect, Subscribe
 from edge_pulse.protocol.messages import Head
 from edge_pulse.protocol.reports import ReportBody, tag_of
-from edge_pulse.subscribing.core import Follower
+from edge_pulse.subscribing.core import SubscriberCore
 
 BARE_TOPIC = "bare"
 _KEEPALIVE_CHECK_S = 5.0
@@ -42,14 +42,14 @@ class _NoDisk:
     append = truncate = rename = remove = sync = sync_names = _discard
 
 
-class _Applier(Follower):
+class _Applier(SubscriberCore):
     @property
     def held(self) -> Head | None:
-        return self.chooser.held
+        return self.store.held_head
 
 
-class _Verifier(Follower):
-    """Does all that a Follower does, except to decode and store what it has verified."""
+class _Verifier(SubscriberCore):
+    """Does all that a device does, except to decode and store what it has verified."""
 
     held: Head | None = None
 
@@ -60,8 +60,8 @@ class _Verifier(Follower):
             self.held = download.target.head
         return download is not None
 
-    def _body(self) -> ReportBody:
-        body = super()._body()
+    def _report_body(self) -> ReportBody:
+        body = super()._report_body()
         if self.held is None:
             return body
         version, tag = self.held.version, tag_of(self.held.digest)
@@ -85,7 +85,7 @@ class _Device:
         self.record, self._rng = Record(applies), Random()
         if applies:
             make_folder(folder / "releases")
-        self._follower = (_Applier if applies else _Verifier)(
+        self._core = (_Applier if applies else _Verifier)(
             load_device(folder),
             "default",
             FolderDisk(folder / "releases") if applies else _NoDisk(),
@@ -99,7 +99,7 @@ class _Device:
             folder.name,
             use_mqtt5=applies,  # paho parses MQTT 3.1.1 faster, and the cores are shared
             is_probe=False,
-            will=self._follower.reporter.will(),
+            will=self._core.reporter.will(),
             on_message=self._receive,
             on_acknowledged=lambda: None,
         )
@@ -115,27 +115,25 @@ class _Device:
         self.session.perform(Subscribe((BARE_TOPIC,)))
 
     def boot(self) -> None:
-        self._follower.connected(time.monotonic())
+        self._core.connected(time.monotonic())
 
     def turn(self) -> float:
         """Return when the next turn is due, if nothing arrives before."""
-        follower = self._follower
+        core = self._core
         self._read()
-        while follower.install(time.monotonic()):
-            if held := follower.held:
+        while core.install(time.monotonic()):
+            if held := core.held:
                 self.record.arrivals.append((held, time.monotonic()))
                 # An episode for each release, so that reports are as full as they get in training.
-                follower.telemetry.add_episode(
-                    tag_of(held.digest), False, self._rng.random(), False, 0
-                )
-        for action in follower.poll(time.monotonic()):
+                core.telemetry.add_episode(tag_of(held.digest), False, self._rng.random(), False, 0)
+        for action in core.poll(time.monotonic()):
             require(not isinstance(action, Reconnect), "a device fell 4 s behind its stream")
             if isinstance(action, Notice):
                 self.record.notices[action.event] += 1
             else:
                 self.session.perform(action)
         self.session.subscriptions.flush()  # its next turn may be too late for that
-        return 0.0 if self.session.client.want_write() else follower.deadline
+        return 0.0 if self.session.client.want_write() else core.deadline
 
     def _read(self) -> None:
         """All that has come, or a device would ask again for what waits for its turn."""
@@ -151,7 +149,7 @@ class _Device:
         if topic == BARE_TOPIC:
             self.record.bare_arrivals[int.from_bytes(payload[:4])] = time.monotonic()
         else:
-            self._follower.receive(time.monotonic(), topic, payload)
+            self._core.receive(time.monotonic(), topic, payload)
 
 
 class Swarm:

@@ -1,20 +1,19 @@
 """Takes one fleet through first boots, a stream of releases, bare messages and a rotation."""
 
-import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import psutil
-from load_devices import Record, Swarm
-from load_processes import Remote, cpu_s
-from load_publisher import MeteredPublisher, Meters
-from rig import require
 
-from edge_pulse.catalogue.schema import REPORTS
+from benchmarks.load.devices import Record, Swarm
+from benchmarks.load.processes import Remote, cpu_s
+from benchmarks.load.publisher import MeteredPublisher, Meters
+from benchmarks.rig import last_reports, require
+from edge_pulse.catalogue.reports import LastReport
 from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse.keys.rotation import rotate_keys
 from edge_pulse_sims.brokers import LocalBroker
@@ -102,7 +101,7 @@ class _Run:
         with self._phase("boot"):
             self.ask_swarms("boot")
             self._wait_until_held(epoch=1, version=1)
-            self._wait_until_reported("1")
+            self._wait_until_reported(lambda _: True)
             self._wait_until_quiet()
 
     def stream(self) -> None:
@@ -123,7 +122,7 @@ class _Run:
         outcome, meters = self.outcome, self.outcome.phases["stream"].meters
         outcome.bare_bytes = meters.sent_bytes["Chunk"] // meters.sent["Chunk"]
         # Their last reports first, or they would slow the bare messages down.
-        self._wait_until_reported(f"held_version = {max(outcome.published_at)}")
+        self._wait_until_reported(lambda report: report.held_version == max(outcome.published_at))
         with self._phase("bare"):
             for index in self._beats(self._shape.bare_messages):
                 sent_at = self._publisher.call("publish_bare", index, outcome.bare_bytes)
@@ -133,7 +132,7 @@ class _Run:
         with self._phase("rotation"):
             rotate_keys(self._fleet)
             self._wait_until_held(epoch=2, version=max(self.outcome.published_at))
-            self._wait_until_reported("epoch = 2")
+            self._wait_until_reported(lambda report: report.epoch == 2)
             self._wait_until_quiet()
 
     def ask_swarms(self, method: str, *args: object) -> list:
@@ -166,10 +165,9 @@ class _Run:
             if not any(self.ask_swarms("count_behind", (epoch, version))):
                 return
 
-    def _wait_until_reported(self, condition: str) -> None:
-        query = f"SELECT count(*) FROM devices WHERE {condition}"
-        for _ in _until_timeout(f"every device's report with {condition}"):
-            if self._ask_ledger(query) == self._shape.devices:
+    def _wait_until_reported(self, condition: Callable[[LastReport], bool]) -> None:
+        for _ in _until_timeout("every device's report"):
+            if sum(map(condition, last_reports(self._fleet))) == self._shape.devices:
                 return
 
     def _wait_until_quiet(self) -> None:
@@ -177,10 +175,6 @@ class _Run:
         for _ in _until_timeout("the publisher to send its last replies"):
             if self._publisher.call("quiet_for_s") > self._shape.period_s:
                 return
-
-    def _ask_ledger(self, query: str) -> int:
-        with closing(sqlite3.connect(self._fleet / REPORTS.file)) as ledger:
-            return ledger.execute(query).fetchone()[0]
 
 
 def _until_timeout(what: str) -> Iterator[None]:

@@ -1,0 +1,91 @@
+"""Several processes and channels on one fleet folder."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from edge_pulse import Publisher, Subscriber, codec
+from edge_pulse.cli.main import main
+from support.models import model, same_bits, trained
+
+
+def is_locked(fleet):
+    with closing(sqlite3.connect(fleet / "catalogue.sqlite", timeout=0)) as sql:
+        try:
+            sql.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError:
+            return True
+    return False
+
+
+def before_each_encoding(monkeypatch, action):
+    encode, nested = codec.encode, []
+
+    def spied(*arguments):
+        if not nested:
+            nested.append(True)
+            action()
+            nested.clear()
+        return encode(*arguments)
+
+    monkeypatch.setattr(codec, "encode", spied)
+
+
+def kept(fleet, capsys):
+    capsys.readouterr()
+    assert main(["history", f"--fleet={fleet}", "--json", "--limit=1000"]) == 0
+    return sum(each["is_kept"] for each in json.loads(capsys.readouterr().out)["releases"])
+
+
+@pytest.mark.parametrize("command", [None, "pin 1", "rollback", "rollout enable"])
+def test_nothing_is_encoded_under_the_write_lock(fleet, no_broker, monkeypatch, command):
+    locked = []
+    with Publisher(fleet, no_broker) as publisher:
+        if command is None:
+            before_each_encoding(monkeypatch, lambda: locked.append(is_locked(fleet)))
+        for seed in range(2):
+            publisher.publish(model(100, seed))
+    if command:
+        before_each_encoding(monkeypatch, lambda: locked.append(is_locked(fleet)))
+        assert main([*command.split(), f"--fleet={fleet}"]) == 0
+    assert locked and not any(locked)
+
+
+@pytest.mark.parametrize("overtakings", [1, 100])
+def test_a_release_that_is_overtaken_while_it_is_encoded_still_follows_on(
+    fleet, enroll, broker, monkeypatch, overtakings
+):
+    def overtake():
+        if len(others) < overtakings and not is_locked(fleet):
+            others.append(fast.publish(model(100, seed=len(others) + 2)))
+
+    others, weights = [], model(100, seed=1)
+    with Publisher(fleet, broker.url) as fast, Publisher(fleet, broker.url) as slow:
+        fast.publish(model(100))
+        with monkeypatch.context() as patched:
+            before_each_encoding(patched, overtake)
+            receipt = slow.publish(weights)
+        assert 0 < len(others) < 10 and receipt.version == len(others) + 2
+        with Publisher(fleet, broker.url) as with_nothing_in_memory:
+            assert same_bits(with_nothing_in_memory.latest.weights, weights)
+        with Subscriber(enroll("arm"), broker.url) as robot:
+            assert robot.wait(receipt.version - 1, 60).digest == receipt.digest
+
+
+def test_retention_belongs_to_the_channel(fleet, no_broker, capsys):
+    def publish(count, channel="default", **retention):
+        weights = model(20)
+        with Publisher(fleet, no_broker, channel, **retention) as publisher:
+            for _ in range(count):
+                publisher.publish(weights := trained(weights, share=1))
+
+    publish(130, history=200)
+    publish(1, "other", history=2)
+    publish(1, history_bytes=2**20)
+    publish(1)
+    assert kept(fleet, capsys) == 132
+    publish(4, history=2)
+    publish(4)
+    assert kept(fleet, capsys) <= 4
