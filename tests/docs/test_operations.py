@@ -13,7 +13,7 @@ from support.paths import ROOT
 from support.snippets import Snippets
 from support.waiting import wait_until
 
-GUIDE = ROOT / "docs/operations.md"
+GUIDE = ROOT / "docs/guides/operations.md"
 
 
 def test_the_operators_guide_works(mosquitto_binary, tmp_path, capsys):

@@ -1,84 +1,65 @@
-"""The README's snippets, run as a reader would run them."""
+"""The README's and the quickstart's commands, run as a reader would run them."""
 
-import torch
+import json
+import re
+
 from stable_baselines3 import PPO
 
+from edge_pulse.cli.main import main
 from support.paths import ROOT
-from support.snippets import Enough, Snippets
+from support.snippets import Snippets
 from support.waiting import wait_until
 
-README = ROOT / "README.md"
-CANNOT_RUN = {
-    "make demo": "it installs packages and trains for minutes; tests/sims runs a short demo",
-    "make test": "it would run this test again",
-}
-
-
-def network():
-    return torch.nn.Sequential(torch.nn.Linear(4, 16), torch.nn.ELU(), torch.nn.Linear(16, 2))
-
-
-def write_what_a_trainer_leaves(folder):
-    (folder / "logs").mkdir()
-    for step in (950, 1000):
-        state = {f"actor.{name}": tensor for name, tensor in network().state_dict().items()}
-        checkpoint = {"model_state_dict": {"std": torch.ones(2), **state}, "iter": step}
-        checkpoint["model_state_dict"]["critic.0.weight"] = torch.ones(1, 4)
-        torch.save(checkpoint | {"optimizer_state_dict": {}}, folder / f"logs/model_{step}.pt")
-    (folder / "exported").mkdir()
-    (folder / "exported/deploy.yaml").write_text("rate: 50\n")
-    (folder / "reload.sh").write_text("#!/bin/sh\necho $EDGE_PULSE_RELEASE_VERSION > reloaded\n")
-    (folder / "reload.sh").chmod(0o755)
-
-
-class OneStepRobot:
-    def observe(self):
-        return torch.ones(4)
-
-    def step(self, action):
-        self.action = action
-        raise Enough
+INSTALLED = "the tests' environment has the packages"
+ANY_PORT = {"edge-pulse serve": "edge-pulse serve --listen 127.0.0.1:0"}
+RUNNING = {"edge-pulse serve": "serving", "edge-pulse agent": "episode 1: .* on version 1"}
 
 
 def test_the_readme_works(broker, tmp_path):
-    torch.manual_seed(0)
-    write_what_a_trainer_leaves(tmp_path)
-    model, robot = network(), OneStepRobot()
-    assumed = {
-        "model": model,
-        "make_policy": network,
-        "robot": robot,
-        "observations": torch.randn(2048, 4),
-        "ppo": PPO("MlpPolicy", "Pendulum-v1", n_steps=256, n_epochs=1, device="cpu"),
-    }
-
-    with Snippets(tmp_path, broker.url, assumed) as page:
-
-        def the_runtime_was_given_the_watched_checkpoint():
-            assert (tmp_path / "reloaded").read_text() == "3\n"
-            assert (tmp_path / "robot-1/current/policy.json").exists()
-            page.stop()
-
-        def the_robot_acts_as_the_model_does():
-            assert torch.equal(robot.action, model(robot.observe()))
-
-        def the_robot_gets_a_second_release():
-            wait_until(lambda: page.names["subscriber"].current.version == 2)
-
+    PPO("MlpPolicy", "Hopper-v5", seed=0, device="cpu").save(tmp_path / "hopper.zip")
+    with Snippets(tmp_path, broker.url) as page:
         page.run(
-            README,
-            skip=CANNOT_RUN,
-            replace={"--steps 200000": "--steps 2048", "100_000": "256"},
-            background={
-                "edge-pulse watch": "version 3",
-                "--on-update": "activated version 3",
-                "edge-pulse serve": "serving",
-                "--robot gym": "episode",
+            ROOT / "README.md",
+            skip={
+                "make demo": "it installs packages and trains; tests/sims runs a short demo",
+                "make test": "it would run this test again",
+                "pip install": INSTALLED,
             },
-            before={"edge-pulse train": page.stop},
+            replace=ANY_PORT,
+            background=RUNNING,
+        )
+
+
+def test_the_quickstart_works(mosquitto, tmp_path, capsys):
+    def the_agent_says(pattern):
+        return lambda: page.wait_for("edge-pulse agent", pattern)
+
+    def the_robot_has_reported():
+        def is_active():
+            assert main(["status", "--json", "--fleet", str(tmp_path / "fleet")]) == 0
+            return json.loads(capsys.readouterr().out)["devices"][0]["active"]
+
+        capsys.readouterr()
+        wait_until(is_active, 60)
+
+    with Snippets(tmp_path, mosquitto.url) as page:
+        page.run(
+            ROOT / "docs/quickstart.md",
+            skip={
+                "venv": INSTALLED,
+                "pip install": INSTALLED,
+                "sudo apt": "the test starts a Mosquitto of its own",
+            },
+            replace=ANY_PORT | {"20_000": "1", "--robot gym": "--report-every 0.5 --robot gym"},
+            background=RUNNING,
+            before={"edge-pulse status": the_robot_has_reported},
             after={
-                "--on-update": the_runtime_was_given_the_watched_checkpoint,
-                "subscriber.take()": the_robot_acts_as_the_model_does,
-                "ActionBudget(": the_robot_gets_a_second_release,
+                "publish runs/second.zip": the_agent_says(
+                    "(?s)received version 2 as a patch.*activated version 2"
+                ),
+                "edge-pulse rollback": the_agent_says(
+                    r"(?s)activated version 1 (\(\w+\)).*activated version 3 \1"
+                ),
             },
         )
+    assert re.search(r"robot-1 +online .* v1 +v1 ", page.outputs["edge-pulse status --fleet fleet"])

@@ -6,7 +6,7 @@ from edge_pulse.keys.folders import enroll_device
 from support.paths import ROOT
 from support.snippets import Snippets
 
-DOCS = ROOT / "docs"
+CONFIGURATION = ROOT / "docs/reference/configuration.md"
 
 
 def run(tmp_path, text, **options):
@@ -39,7 +39,7 @@ def test_the_configuration_page_works(mosquitto, fleet, tmp_path):
     enroll_device(fleet, "robot-1", tmp_path / "robot-1")
     with Snippets(tmp_path, mosquitto.url) as page:
         page.run(
-            DOCS / "configuration.md",
+            CONFIGURATION,
             replace={'ca-file = "ca.crt"': ""},  # this broker has no TLS
             background={"edge-pulse serve": "serving channel 'night'"},
         )

@@ -95,6 +95,11 @@ class Snippets:
                 hook()
         assert not unused, f"{page} has no snippet with {sorted(unused)}"
 
+    def wait_for(self, marker, pattern):
+        """Wait until the background command with this marker has printed the pattern."""
+        [command] = (command for command in self._background if marker in command)
+        self._wait_for(command, pattern)
+
     def stop(self):
         """End the background commands, and close the Python blocks' publishers and subscribers."""
         while self._background:

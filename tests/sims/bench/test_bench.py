@@ -34,7 +34,7 @@ TINY = Plan(
     model_warm_up_steps=1,
     model_steps=1,
 )
-PERFORMANCE_PAGE = ROOT / "docs" / "performance.md"
+PERFORMANCE_PAGE = ROOT / "docs/results/performance.md"
 
 
 def save_tiny_language_model(folder):

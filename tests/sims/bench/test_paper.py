@@ -43,7 +43,7 @@ TINY = PaperPlan(
     links_mbit_per_s=(100,),
     link_delay_s=0,
 )
-PAPER_PAGE = ROOT / "docs" / "paper.md"
+PAPER_PAGE = ROOT / "docs/results/paper.md"
 
 
 @pytest.fixture(autouse=True)
