@@ -39,7 +39,7 @@ def normaliser_for(
         return None, "no normaliser, as asked"
     if given is None and traces.was_normalised is False:
         return None, "no normaliser: the model trained without VecNormalize"
-    path = Path(given).expanduser() if given else _find(model)
+    path = Path(given).expanduser() if given else find_normaliser(model)
     if path is None and traces.was_normalised:
         raise IncompleteError(
             f"{model} trained under VecNormalize, and its statistics are not beside it; {_REMEDY}"
@@ -93,7 +93,7 @@ def _of_another_checkpoint(model: Path) -> Path | None:
     return near[0] if near else None
 
 
-def _find(model: Path) -> Path | None:
+def find_normaliser(model: Path) -> Path | None:
     folder = model.parent
     beside = sorted(path for path in folder.glob("*.pkl") if _is_normaliser(path))
     if numbered := _NUMBERED.fullmatch(model.stem):  # CheckpointCallback's names

@@ -10,8 +10,8 @@ from edge_pulse.bundle.exploration import LEAST_STD, MOST_STD, Exploration, Lock
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
 from edge_pulse.publishing.uploads import MAX_WAITING
+from edge_pulse_cloud.learner.batch import join_segments
 from edge_pulse_cloud.learner.learner import Learner
-from edge_pulse_cloud.learner.segments import join_segments
 from edge_pulse_cloud.training.fleet_settings import FleetSettings
 from edge_pulse_cloud.training.pool import Held, Pool
 from edge_pulse_cloud.training.progress import FleetFigures

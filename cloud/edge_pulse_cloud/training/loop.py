@@ -8,16 +8,18 @@ from pathlib import Path
 
 from torch import Tensor
 
-from edge_pulse import Publisher
+from edge_pulse import Publisher, Receipt
 from edge_pulse.budget import ActionBudget
 from edge_pulse.budget.samples import LEAST_OBSERVATIONS
+from edge_pulse.bundle.exploration import EXPLORATION_FILE, Exploration
+from edge_pulse.bundle.gates import GATES_FILE, Gates
+from edge_pulse.bundle.policy import POLICY_FILE
 from edge_pulse.errors import StoreError
 from edge_pulse.events import emit
 from edge_pulse_cloud.learner.learner import Learner
 from edge_pulse_cloud.training import checkpoints
 from edge_pulse_cloud.training.fleet import FleetFeed
 from edge_pulse_cloud.training.progress import Report, Update
-from edge_pulse_cloud.training.releases import publish_actor
 
 
 def train(
@@ -44,7 +46,7 @@ def train(
         asked = fleet.exploration() if fleet and goes_on else None
         # Until robots have sent observations, there are none to fit a budget on.
         rounding = budget if len(observations) >= LEAST_OBSERVATIONS else None
-        receipt = publish_actor(publisher, learner, rounding, observations, asked)
+        receipt = _publish_actor(publisher, learner, rounding, observations, asked)
         robots_explore = asked is not None
         if fleet and asked:
             fleet.published(receipt, asked)
@@ -89,3 +91,24 @@ def train(
     checkpoints.save(checkpoint, learner, budget)
     is_out = last.step == learner.step and not robots_explore
     return last if is_out else publish(learner.observations, is_last=True)
+
+
+def _publish_actor(
+    publisher: Publisher,
+    learner: Learner,
+    budget: ActionBudget | None,
+    observations: Tensor,
+    exploration: Exploration | None = None,
+) -> Receipt:
+    """`observations` are those on which a budget is fitted and measured."""
+    metadata: dict[str, object] = {"task": learner.config.task, "step": learner.step}
+    weights = budget(learner.actor, observations) if budget else learner.actor.state_dict()
+    if budget:
+        # Three digits, since every changed byte travels with the patch.
+        metadata["action_error"] = float(f"{budget.error:.3g}")
+    # No probes, whose actions would change with every patch. A task may be `module:Task-v0`.
+    gates = Gates(robot=learner.config.task.rpartition(":")[2])
+    files = {POLICY_FILE: learner.actor.describe().to_json(), GATES_FILE: gates.to_json()}
+    if exploration:
+        files[EXPLORATION_FILE] = exploration.to_json()
+    return publisher.publish(weights, files=files, metadata=metadata)

@@ -6,7 +6,7 @@ from pathlib import Path
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.checkpoints import IncompleteError, ReadOptions
 from edge_pulse_cloud.checkpoints.options import NO_NORMALIZER
-from edge_pulse_cloud.checkpoints.vec_normalize import _find as find_normaliser
+from edge_pulse_cloud.checkpoints.vec_normalize import find_normaliser
 
 _MOST_EARLY_MS = 2000  # some scripts save the normaliser first
 

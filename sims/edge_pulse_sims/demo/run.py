@@ -9,12 +9,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-from edge_pulse import EdgePulseError, Publisher, Subscriber
+from edge_pulse import EdgePulseError, Publisher, Release, Subscriber, encode_patch
 from edge_pulse.events import emit
 from edge_pulse.keys.folders import enroll_device
-from edge_pulse_sims.demo.costs import CostMeter
+from edge_pulse_cloud.estimate.baselines import dense_bytes, dense_float32_bytes, pulse_patch
 from edge_pulse_sims.demo.plan import OUTAGE_ROBOT, ROBOT_LINKS, TASK, Plan
-from edge_pulse_sims.demo.record import RobotRecord, RunRecord
+from edge_pulse_sims.demo.record import Cost, RobotRecord, RunRecord
 from edge_pulse_sims.demo.upstream import Upstream
 from edge_pulse_sims.links import FaultyLink
 from edge_pulse_sims.processes import EDGE_PULSE, Child, one_thread
@@ -31,6 +31,39 @@ class _Robot(NamedTuple):
     agent: Child
 
 
+class _CostMeter:
+    """Measures releases in other formats as they appear, and keeps the first and the last.
+
+    An update counts only if both its ends were seen.
+    """
+
+    def __init__(self, record: RunRecord) -> None:
+        self.first: Release | None = None
+        self.last: Release | None = None
+        self._record = record
+        self._unreported: list[tuple[Release, Release]] = []
+
+    def observe(self, release: Release | None) -> None:
+        if release is not None:
+            if self.last is not None and release.version == self.last.version + 1:
+                self._unreported.append((self.last, release))
+            self.first = self.first or release
+            self.last = release
+        # A release can be in the fleet's folder before the learner has printed its patch's size.
+        patch_bytes = {update.version: update.patch_bytes for update in self._record.updates}
+        while self._unreported and self._unreported[0][1].version in patch_bytes:
+            old, new = self._unreported.pop(0)
+            self._record.costs.append(
+                Cost(
+                    patch=patch_bytes[new.version],
+                    pulse=len(pulse_patch(old.weights, new.weights)),
+                    compressed_snapshot=len(encode_patch({}, new.weights)),
+                    dense=dense_bytes(new.weights),
+                    dense_float32=dense_float32_bytes(new.weights),
+                )
+            )
+
+
 class DemoRun:
     """One run in `folder`. `show` is called with the record many times a second."""
 
@@ -44,7 +77,7 @@ class DemoRun:
     ) -> None:
         robots = [RobotRecord(name, profile) for name, profile in ROBOT_LINKS.items()]
         self.record = RunRecord(plan, upstream.description, robots)
-        self.meter = CostMeter(self.record)
+        self.meter = _CostMeter(self.record)
         self._plan = plan
         self._upstream = upstream
         self._folder = folder
