@@ -35,7 +35,7 @@ def trainer(fleet: str, broker: str) -> nn.Module:
 
             receipt = publisher.publish(policy.state_dict(), metadata={"update": update})
             print(f"version {receipt.version}: loss {loss:.3f}, {receipt.patch_bytes} bytes")
-            time.sleep(0.05)  # stands for the next rollout
+            time.sleep(0.05)  # stands for the next batch
     return policy
 
 

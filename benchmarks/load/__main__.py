@@ -138,7 +138,7 @@ def _cost_table(small: Outcome, large: Outcome) -> Table:
             each_us = 1e6 * phase.meters.handling_cpu_s[kind] / count
             size = phase.meters.received_bytes[kind] / count
             rows[f"Verifying and handling a {kind}"] = f"{each_us:,.0f} µs, {size:,.0f} bytes"
-    rows["Disk for reports after the stream"] = f"{large.ledger_bytes / devices / 1000:.1f} KB"
+    rows["Disk for reports after the stream"] = f"{large.reports_bytes / devices / 1000:.1f} KB"
     return [["cost", "per device"], *map(list, rows.items())]
 
 

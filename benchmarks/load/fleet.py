@@ -14,6 +14,7 @@ from benchmarks.load.processes import Remote, cpu_s
 from benchmarks.load.publisher import MeteredPublisher, Meters
 from benchmarks.rig import last_reports, require
 from edge_pulse.catalogue.reports import LastReport
+from edge_pulse.catalogue.schema import REPORTS
 from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse.keys.rotation import rotate_keys
 from edge_pulse_sims.brokers import LocalBroker
@@ -50,7 +51,7 @@ class Outcome:
     bare_published_at: list[float] = field(default_factory=list)
     records: list[Record] = field(default_factory=list)
     memory_bytes: dict[str, int] = field(default_factory=dict)  # resident, after the stream
-    ledger_bytes: int = 0
+    reports_bytes: int = 0
 
 
 def measure(shape: Shape, releases: Path, rotates: bool) -> Outcome:
@@ -114,9 +115,7 @@ class _Run:
             self._wait_until_held(epoch=1, version=max(outcome.published_at))
         for party in ("broker", "publisher"):
             outcome.memory_bytes[party] = sum(p.memory_info().rss for p in self._parties[party])
-        outcome.ledger_bytes = self._ask_ledger(
-            "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-        )
+        outcome.reports_bytes = (self._fleet / REPORTS.file).stat().st_size
 
     def send_bare_messages(self) -> None:
         outcome, meters = self.outcome, self.outcome.phases["stream"].meters

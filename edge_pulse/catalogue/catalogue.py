@@ -70,8 +70,9 @@ class Catalogue:
 
     def forget_device(self, name: str) -> None:
         """Drop what a new device of that name must not inherit."""
-        self._change("DELETE FROM rules WHERE kind IN ('device', 'canary') AND name = ?", name)
-        self._change("DELETE FROM groups WHERE device = ?", name)
+        with self.writing():
+            self.database.run("DELETE FROM groups WHERE device = ?", name)
+            self._change("DELETE FROM rules WHERE kind IN ('device', 'canary') AND name = ?", name)
 
     def _change(self, statement: str, *values: object) -> None:
         with self.writing():

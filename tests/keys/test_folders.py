@@ -55,7 +55,7 @@ def test_a_refused_command_changes_nothing(
 
 def test_the_root_key_may_be_kept_elsewhere(fleet, tmp_path, capsys, no_broker):
     shutil.move(fleet / "root.key", tmp_path / "vault.key")
-    init_fleet(tmp_path / "other")
+    init_fleet(tmp_path / "other", encrypt=True)
     command = ["enroll", str(fleet), "r", "--out", str(tmp_path / "r")]
     assert main(command) == 1
     assert "--root-key" in capsys.readouterr().err
@@ -79,7 +79,7 @@ def test_wrong_folders_and_keys_are_explained(fleet, enroll, tmp_path, no_broker
         Publisher(robot, no_broker)
     with pytest.raises(EdgePulseError, match="edge-pulse enroll"):
         Subscriber(fleet, no_broker)
-    init_fleet(tmp_path / "other")
+    init_fleet(tmp_path / "other", encrypt=True)
     shutil.copy(tmp_path / "other" / "publisher.key", fleet)
     with pytest.raises(EdgePulseError, match="not this fleet's key"):
         Publisher(fleet, no_broker)

@@ -62,7 +62,7 @@ def test_killing_the_publishers_node_leaves_every_device_converged(
             robots.append(stack.enter_context(robot))
         converge(receipt)
         assert set(brokers_in(caplog, "connected")) == set(urls)
-        assert publisher._service.connection._session._endpoint.name == urls[0]
+        assert publisher._connection._session._endpoint.name == urls[0]
 
         for update in range(10):
             receipt = publisher.publish(weights := trained(weights))

@@ -17,8 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     remove = verbs.add_parser("remove", help="remove devices from a group, or the whole group")
     show = verbs.add_parser("list", help="show groups, their members and their pins")
     for verb, count in ((add, "+"), (remove, "*")):
-        verb.add_argument("name", metavar="GROUP")
-        verb.add_argument("devices", nargs=count, default=[], metavar="DEVICE")
+        verb.add_argument("name", metavar="GROUP", help="the group's name")
+        verb.add_argument(
+            "devices", nargs=count, default=[], metavar="DEVICE", help="enrolled devices"
+        )
         add_reason_argument(verb)
     show.add_argument("--json", action="store_true", help="print one JSON object")
     for verb in (add, remove, show):

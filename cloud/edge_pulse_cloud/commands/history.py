@@ -12,7 +12,7 @@ from edge_pulse.cli.options import whole_number
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--fleet", type=Path, required=True, metavar="FLEET_DIR")
+    add("--fleet", type=Path, required=True, metavar="FLEET_DIR", help="the fleet folder")
     add("--channel", help="the line of releases (default: default, or else one that is in use)")
     add("--json", action="store_true", help="print one line of JSON")
     add(

@@ -25,7 +25,7 @@ from edge_pulse_cloud.fetching import wait_while_devices_fetch
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("path", type=Path, metavar="PATH", help="a checkpoint; with --files, any file or folder")
-    add("--fleet", type=Path, metavar="FLEET_DIR")
+    add("--fleet", type=Path, metavar="FLEET_DIR", help="the fleet folder")
     add("--dry-run", action="store_true", help="say what would ship; needs no fleet or broker")
     add(
         "--wait",

@@ -20,7 +20,9 @@ _STOP_POLL_S = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--fleet", type=Path, required=True, metavar="FLEET_DIR")
+    parser.add_argument(
+        "--fleet", type=Path, required=True, metavar="FLEET_DIR", help="the fleet folder"
+    )
     add_history_arguments(parser)
     add_chunk_argument(parser)
     add_broker_arguments(parser)

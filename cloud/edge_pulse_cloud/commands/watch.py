@@ -29,7 +29,7 @@ _POLL_S = 0.25
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", type=Path, metavar="DIR", help="where the job saves; it need not exist yet")
-    add("--fleet", type=Path, required=True, metavar="FLEET_DIR")
+    add("--fleet", type=Path, required=True, metavar="FLEET_DIR", help="the fleet folder")
     add("--pattern", metavar="GLOB", help="such as 'model_*.pt' or '*/pretrained_model'")
     add(
         "--settle",

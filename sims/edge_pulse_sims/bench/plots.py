@@ -31,7 +31,7 @@ def error_plot(tradeoffs: dict[str, list[Point]]) -> bytes:
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
 
-    return _panels(tradeoffs, draw, "RMS action error on the next rollout")
+    return _panels(tradeoffs, draw, "RMS action error on the next batch")
 
 
 def return_plot(tradeoffs: dict[str, list[Point]]) -> bytes:

@@ -68,7 +68,7 @@ def tradeoff(tradeoffs: dict[str, list[Point]]) -> str:
 
 def budget_time(workloads: list[Workload]) -> str:
     return table(
-        ["robot", "PPO update with its rollout", BUDGET_LABEL, "share"],
+        ["robot", "PPO update with its batch", BUDGET_LABEL, "share"],
         (
             [
                 w.name,

@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="processes to use",
     )
     add = parser.add_argument_group("cost on a link").add_argument
-    add("--link", type=str.lower, choices=[*PROFILES, "all"])
+    add("--link", type=str.lower, choices=[*PROFILES, "all"], help="the kind of link")
     add(
         "--every",
         type=number(0.001, 86_400),
@@ -69,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of messages lost (default: 0)",
     )
     add("--fleet", type=Path, metavar="FLEET_DIR", help="replay the releases that this fleet keeps")
-    add("--channel", default=DEFAULT_CHANNEL)
+    add("--channel", default=DEFAULT_CHANNEL, help="of that fleet (default: %(default)s)")
     add = parser.add_argument_group("a synthetic model, without --fleet").add_argument
     add(
         "--parameters",
@@ -91,7 +91,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=0.02,
         help="in the weights' deviations (default: 0.02)",
     )
-    add("--precision", type=str.lower, choices=PRECISIONS, default="exact")
+    add("--precision", type=str.lower, choices=PRECISIONS, default="exact", help="default: exact")
     add("--releases", type=whole_number(1, 100_000), default=60, metavar="N", help="default: 60")
 
 

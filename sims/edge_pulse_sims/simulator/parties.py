@@ -158,7 +158,8 @@ class SimulatedPublisher(_Party):
         self.folder.changed()
         if self.folder.plan.channel == entry:
             self._referee.is_owed(self.folder, entry)
-        self._turn()
+        if self._machine:  # a standby is not woken
+            self._turn()
         return entry
 
     def close(self) -> None:

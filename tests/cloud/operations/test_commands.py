@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from edge_pulse.catalogue.channel import Change
+from edge_pulse.catalogue.channel import Channel
 from edge_pulse.catalogue.rollouts import Settings
 from edge_pulse.errors import StoreError
 from edge_pulse.keys.rotation import revoke_device
@@ -200,7 +200,7 @@ def test_a_change_that_cannot_be_audited_is_not_made(fleet, store, command, monk
 
     store(1, 2)
     before = dump(fleet)
-    monkeypatch.setattr(Change, "audit", fail)
+    monkeypatch.setattr(Channel, "audit", fail)
     assert command("rollback", exit_code=1) == "edge-pulse: the disk is full\n"
     assert dump(fleet) == before
 

@@ -158,7 +158,7 @@ def test_history_outlasts_the_releases_that_are_kept(publish, command, monkeypat
 
 def test_it_reads_while_another_writes(fleet, publish, command):
     publish(1)
-    with closing(Database.open(fleet)) as database:
+    with closing(Database.open(fleet)) as database, database.writing():
         database.run("DELETE FROM releases")
         assert "Release  v1 (newest)" in command("status")
 
