@@ -235,7 +235,7 @@ def test_the_audit_log_merges_folds_and_filters(store, command):
         "UPDATE audit SET detail = 'reworded'",
         "DELETE FROM audit",
         "DROP TABLE rollbacks",  # as release 0.1.0 leaves a folder
-        "DELETE FROM rollbacks WHERE from_version = 4",  # as it does while it shares one
+        "DELETE FROM rollbacks WHERE from_version = 5",  # as it does while it shares one
     ],
 )
 def test_a_rollback_skips_what_was_rolled_back_from(fleet, store, command, statement):
@@ -246,6 +246,6 @@ def test_a_rollback_skips_what_was_rolled_back_from(fleet, store, command, state
     with closing(sqlite3.connect(fleet / "catalogue.sqlite")) as sql, sql:
         sql.execute(statement)
     store(5)
-    for origin in (3, 1):
+    for origin in (4, 1):  # each rollback took a version number too
         command("rollback")
         assert origins(fleet) == [origin] * 3
