@@ -20,6 +20,7 @@ from edge_pulse.protocol.actions import Notice
 from edge_pulse.protocol.publisher.plan import Entry
 from edge_pulse.publishing.lease import open_lease
 from edge_pulse.publishing.service import Service
+from edge_pulse.rollouts.eligibility import adopt_first_release
 
 LINGER_S = 10.0  # how long closing waits for `leave`
 POLL_S = 0.1  # how soon a free lease, or another process's release, pin or keys, is picked up
@@ -57,7 +58,8 @@ class PublisherCore:
                 return Channel(resources.enter_context(catalogue), channel, cache)
 
             # One for each thread, so that a long publish does not stop the sending.
-            self.releases, self._served = open_channel().releases, open_channel()
+            self._own, self._served = open_channel(), open_channel()
+            self.releases = self._own.releases
             self.releases.retain(history, history_bytes)
             self.lease = open_lease(folder, channel)
             resources.callback(self.lease.close)
@@ -67,6 +69,10 @@ class PublisherCore:
             self._resources = resources.pop_all()
 
     def add(self, packed: Mapping[str, object]) -> Entry:
+        own = self._own
+        if own.rollouts.is_staged() and own.newest() and not own.rules("stable"):
+            # Or the history might drop it before the engine's next turn.
+            own.change(lambda: None if own.rules("stable") else adopt_first_release(own))
         return self.releases.add(lambda previous: _hashed_copy(packed, previous), self._who)
 
     def serve(self, now: float, is_takeover: bool = True) -> Service | None:

@@ -18,6 +18,12 @@ def make_stable(channel: Channel, content: Content, settled_version: int) -> Non
     channel.rollouts.set_eligibility(Eligibility(*content, settled_version))
 
 
+def adopt_first_release(channel: Channel) -> None:
+    """A staged channel's first release is stable untried, since nothing compares with it."""
+    if running := channel.running():
+        make_stable(channel, running, running.origin)
+
+
 def enact(channel: Channel, rollout: RolloutProgress) -> None:
     """Store the record, and make the rules match it."""
     candidate = Content(rollout.candidate, rollout.candidate_digest)

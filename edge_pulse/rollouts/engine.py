@@ -13,7 +13,7 @@ from edge_pulse.catalogue.report_writer import ReportWriter
 from edge_pulse.catalogue.rollouts import Eligibility, RolloutProgress, Settings
 from edge_pulse.catalogue.versions import Content
 from edge_pulse.protocol.actions import Notice
-from edge_pulse.rollouts.eligibility import due_for_rollout, enact, make_stable
+from edge_pulse.rollouts.eligibility import adopt_first_release, due_for_rollout, enact
 from edge_pulse.rollouts.evidence import SILENT_AFTER_S, read_evidence
 from edge_pulse.rollouts.stages import Step, ended
 
@@ -90,7 +90,7 @@ class Engine:
         rollout = seen.last if seen.last and seen.last.is_open else None
         stable, eligibility = seen.stable, seen.eligibility
         if stable is None or eligibility is None:
-            self._change(seen, self._adopt_first_release)
+            self._change(seen, partial(adopt_first_release, self._channel))
         elif stable.digest != eligibility.digest or (
             rollout and rollout.canaries and not seen.has_canaries
         ):
@@ -116,10 +116,6 @@ class Engine:
         else:
             return self._advance(seen, rollout, now)
         return None
-
-    def _adopt_first_release(self) -> None:
-        if running := self._channel.running():
-            make_stable(self._channel, running, running.origin)
 
     def _follow_operator(self, stable: Rule, eligibility: Eligibility) -> None:
         """After a rollback by hand, only what is published later is tried."""

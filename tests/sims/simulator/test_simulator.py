@@ -42,7 +42,7 @@ def test_300_seeds_pass_and_exercise_the_recovery_paths():
         assert result["counts"][event] > 0
 
 
-@pytest.mark.parametrize("seed", [2399, 2940])
+@pytest.mark.parametrize("seed", [366, 945])
 def test_a_seed_that_once_failed_passes(seed):
     first, second = run_seed(seed), run_seed(seed)
     assert (first.violation, first.trace) == (None, second.trace)
