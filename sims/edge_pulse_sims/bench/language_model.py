@@ -10,7 +10,7 @@ import torch
 
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.estimate.baselines import Weights
-from edge_pulse_sims.bench.files import replacing
+from edge_pulse_sims.bench.folder import replacing
 from edge_pulse_sims.bench.plan import Plan
 
 _LEARNING_RATE = 1e-6

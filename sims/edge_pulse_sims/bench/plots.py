@@ -9,8 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter, StrMethodFormatter
 
-from edge_pulse_sims.bench.estimates import return_change_percent
-from edge_pulse_sims.bench.results import Point
+from edge_pulse_sims.bench.results import Point, return_change_percent
 
 _BUDGET = "action budget (labels: max_error)"
 _COLOURS = {

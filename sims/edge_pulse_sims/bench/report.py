@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from edge_pulse.errors import EdgePulseError
-from edge_pulse_sims.bench.files import replacing
+from edge_pulse_sims.bench.folder import replacing
 
 _PLACE = re.compile(r"<!-- bench: (.+?) -->.*?<!-- end -->", re.DOTALL)
 

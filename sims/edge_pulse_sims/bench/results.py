@@ -1,15 +1,12 @@
-"""What each stage measures, and how it is kept in the output folder."""
+"""What each stage measures, and the figures that are calculated from it."""
 
-from pathlib import Path
-from typing import Generic, TypeVar
+import math
+from dataclasses import dataclass
+from statistics import NormalDist, fmean, stdev
 
 import msgspec
 
-from edge_pulse.errors import EdgePulseError
-from edge_pulse_sims.bench.files import replacing
-
-_FORMAT = 1
-_Content = TypeVar("_Content")
+_Z_95 = NormalDist().inv_cdf(0.975)
 
 
 class Point(msgspec.Struct, frozen=True):
@@ -61,21 +58,24 @@ class Workload(msgspec.Struct, frozen=True):
     update_cpu_s: float = 0.0
 
 
-class _Saved(msgspec.Struct, Generic[_Content]):
-    format: int
-    content: _Content
+@dataclass(frozen=True)
+class Interval:
+    """A mean, and half the width of its 95% confidence interval, by the normal approximation."""
+
+    mean: float
+    margin: float
 
 
-def save(path: Path, content: object) -> None:
-    with replacing(path) as file:
-        file.write(msgspec.json.encode(_Saved(_FORMAT, content)))
+def interval(samples: list[float]) -> Interval:
+    return Interval(fmean(samples), _Z_95 * stdev(samples) / math.sqrt(len(samples)))
 
 
-def load(path: Path, kind: type[_Content]) -> _Content:
-    try:
-        saved = msgspec.json.decode(path.read_bytes(), type=_Saved[msgspec.Raw])
-        if saved.format != _FORMAT:
-            raise msgspec.DecodeError(f"it has format {saved.format}")
-        return msgspec.json.decode(saved.content, type=kind)
-    except msgspec.DecodeError as error:
-        raise EdgePulseError(f"cannot read {path} ({error}); delete it, and run again") from error
+def return_change_percent(point: Point, training: Point) -> Interval:
+    """Pairs the episodes, so that the policy's progress over the trace is not taken for noise."""
+    scale = 100 / (abs(fmean(training.returns)) or math.nan)
+    return interval([scale * (a - b) for a, b in zip(point.returns, training.returns, strict=True)])
+
+
+def delivery_s(workload: Workload, cost: Cost, mbit_per_s: float) -> float:
+    sending_s = cost.patch_bytes * 8 / (mbit_per_s * 1e6)
+    return workload.budget_cpu_s + cost.encode.cpu_s + sending_s + cost.apply.cpu_s

@@ -5,21 +5,17 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from edge_pulse_sims.bench import language_model, plots, recording, tables, timing, tradeoff, wire
+from edge_pulse_sims.bench import language_model, plots, tables, timing, tradeoff, wire
 from edge_pulse_sims.bench.folder import OutputFolder
 from edge_pulse_sims.bench.plan import Plan
 from edge_pulse_sims.bench.report import Report
 from edge_pulse_sims.bench.results import Point, Wire, Workload
-from edge_pulse_sims.bench.traces import Trace
+from edge_pulse_sims.bench.traces import Trace, record_robot
 
 _Result = TypeVar("_Result")
 
 
-class Stages(OutputFolder):
-    def __init__(self, plan: Plan, folder: Path) -> None:
-        super().__init__(folder, plan)
-        self._plan = plan
-
+class Stages(OutputFolder[Plan]):
     def run(self, tasks: Collection[str], model: str | None) -> Report:
         plan = self._plan
 
@@ -28,7 +24,7 @@ class Stages(OutputFolder):
 
         # The model comes first, since its download is the likeliest thing to fail.
         model_trace = recorded(model, language_model.record) if model else None
-        traces = {task: Trace(recorded(task, recording.record)) for task in tasks}
+        traces = {task: Trace(recorded(task, record_robot)) for task in tasks}
 
         def per_robot(
             stage: str, kind: type[_Result], measure: Callable[[str, Trace, Plan], _Result]

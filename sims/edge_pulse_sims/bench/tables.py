@@ -3,9 +3,16 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from edge_pulse_sims.bench.estimates import delivery_s, interval, return_change_percent
 from edge_pulse_sims.bench.plan import BUDGET_LABEL, MAX_ERROR, OURS, RATES_MBIT_PER_S
-from edge_pulse_sims.bench.results import Cost, Point, Wire, Workload
+from edge_pulse_sims.bench.results import (
+    Cost,
+    Point,
+    Wire,
+    Workload,
+    delivery_s,
+    interval,
+    return_change_percent,
+)
 
 
 def sizes(workloads: list[Workload]) -> str:

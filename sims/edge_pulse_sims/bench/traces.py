@@ -1,4 +1,4 @@
-"""A recorded training run, and the releases that it gives at each precision or budget."""
+"""Records a training run, and gives its releases at each precision or budget."""
 
 import re
 import time
@@ -15,6 +15,10 @@ from edge_pulse.budget import ActionBudget
 from edge_pulse.bundle.precision import Precision
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.estimate.baselines import Weights
+from edge_pulse_cloud.learner.config import PPOConfig
+from edge_pulse_cloud.learner.learner import Learner
+from edge_pulse_sims.bench.folder import replacing
+from edge_pulse_sims.bench.plan import Plan
 
 _ACTIVATIONS = {"Tanh": torch.tanh, "ReLU": torch.relu, "ELU": nn.functional.elu}
 _PREFIX = "w/"
@@ -115,3 +119,23 @@ class Trace:
         self._actor.load(weights)
         actions: Tensor = self._actor(observations)
         return actions
+
+
+def new_learner(task: str, plan: Plan) -> Learner:
+    return Learner(PPOConfig(task, seed=plan.seed, rollout_steps=plan.rollout_steps), device="cpu")
+
+
+def record_robot(task: str, plan: Plan, path: Path) -> None:
+    """Trains PPO and records consecutive actors, with the observations that each one met."""
+    actors, observations = [], []
+    with new_learner(task, plan) as learner:
+        for _ in range(plan.skipped_updates):
+            learner.update()
+        # The first actor is not published: it only supplies the first release's observations.
+        for _ in range(1 + plan.settling_updates + plan.updates):
+            actors.append({k: v.numpy().copy() for k, v in learner.actor.state_dict().items()})
+            learner.update()
+            observations.append(learner.observations.numpy().copy())
+    arrays: dict[str, Any] = {f"w/{k}": np.stack([a[k] for a in actors]) for k in actors[0]}
+    with replacing(path) as file:
+        np.savez(file, observations=observations, activation="Tanh", **arrays)

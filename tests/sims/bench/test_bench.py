@@ -12,7 +12,8 @@ from edge_pulse import EdgePulseError
 from edge_pulse.cli.main import main
 from edge_pulse_cloud.learner.config import PPOConfig
 from edge_pulse_cloud.learner.learner import Learner
-from edge_pulse_sims.bench import results, wire
+from edge_pulse_sims.bench import wire
+from edge_pulse_sims.bench.folder import load
 from edge_pulse_sims.bench.plan import MAX_ERROR, OURS, Plan
 from edge_pulse_sims.bench.results import Point, Wire, Workload
 from edge_pulse_sims.bench.stages import Stages
@@ -75,9 +76,9 @@ def test_the_report_has_every_workload_and_both_plots(finished):
 
 def test_the_stages_agree_with_each_other(finished):
     folder = finished[0]
-    points = results.load(folder / "tradeoff" / f"{TASK}.json", list[Point])
-    link = results.load(folder / "wire" / f"{TASK}.json", Wire)
-    exact, *_, budgeted = results.load(folder / "timing" / f"{TASK}.json", list[Workload])
+    points = load(folder / "tradeoff" / f"{TASK}.json", list[Point])
+    link = load(folder / "wire" / f"{TASK}.json", Wire)
+    exact, *_, budgeted = load(folder / "timing" / f"{TASK}.json", list[Workload])
     training, stale = points[:2]
     shipped = next(point for point in points if point.max_error == MAX_ERROR)
 

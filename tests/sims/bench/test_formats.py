@@ -7,9 +7,15 @@ import pytest
 from edge_pulse import EdgePulseError
 from edge_pulse_cloud.estimate import baselines
 from edge_pulse_sims.bench import timing
-from edge_pulse_sims.bench.estimates import delivery_s, return_change_percent
-from edge_pulse_sims.bench.formats import find_formats
-from edge_pulse_sims.bench.results import Cost, Point, Usage, Workload
+from edge_pulse_sims.bench.results import (
+    Cost,
+    Point,
+    Usage,
+    Workload,
+    delivery_s,
+    return_change_percent,
+)
+from edge_pulse_sims.bench.timing import find_formats
 
 needs_zstd = pytest.mark.skipif(not shutil.which("zstd"), reason="zstd is not on PATH")
 

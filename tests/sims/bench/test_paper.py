@@ -9,7 +9,7 @@ import torch
 
 from edge_pulse.cli.main import main
 from edge_pulse.names import escaped
-from edge_pulse_sims.bench import results
+from edge_pulse_sims.bench.folder import load, save
 from edge_pulse_sims.bench.paper import seven_billion, sparsity, utilisation
 from edge_pulse_sims.bench.paper.lockstep import WAYS, Outcome
 from edge_pulse_sims.bench.paper.plan import ALGORITHMS, PAPER_RATE, ROBOT_RATE, PaperPlan
@@ -60,7 +60,7 @@ def test_a_tiny_run_fills_the_page_and_is_not_repeated(tmp_path, capsys):
     folder, page = tmp_path / "run", Path(shutil.copy(PAPER_PAGE, tmp_path))
     # One real lockstep run is enough here: the fleet-learning tests compare two.
     seeded = Outcome("another digest", patches=2, snapshots=1, reconnections=0)
-    results.save(folder / "lockstep" / f"{escaped(WAYS[0])}.json", seeded)
+    save(folder / "lockstep" / f"{escaped(WAYS[0])}.json", seeded)
     PaperStages(TINY, folder).run(None).update(page)
 
     text = page.read_text(encoding="utf-8")
@@ -69,12 +69,12 @@ def test_a_tiny_run_fills_the_page_and_is_not_repeated(tmp_path, capsys):
     plots = re.findall(r"\((plots/.+?)\)", text)
     assert [ElementTree.parse(tmp_path / p).getroot().tag[-3:] for p in plots] == ["svg", "svg"]
 
-    outcome = results.load(folder / "lockstep" / f"{escaped(WAYS[1])}.json", Outcome)
+    outcome = load(folder / "lockstep" / f"{escaped(WAYS[1])}.json", Outcome)
     assert outcome.patches == 0
     assert outcome.snapshots >= TINY.lockstep_rounds
     for algorithm in ALGORITHMS:
         fast, slow = (
-            results.load(folder / "sparsity" / f"{Run(algorithm, 8, rate).name}.json", Sparsity)
+            load(folder / "sparsity" / f"{Run(algorithm, 8, rate).name}.json", Sparsity)
             for rate in (ROBOT_RATE, PAPER_RATE)
         )
         assert fast.by_gap[1].compared == TINY.steps_per_round * fast.weights

@@ -1,4 +1,7 @@
-"""Counts the actor's weights that keep their bits. One run serves every precision and gap."""
+"""Counts the actor's weights that keep their bits at a learning rate, and what PPO learns at it.
+
+One run serves every precision and gap.
+"""
 
 from collections import deque
 from collections.abc import Mapping
@@ -13,8 +16,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from edge_pulse_cloud.learner.tasks import make_envs
 from edge_pulse_sims.bench.paper import trainers
-from edge_pulse_sims.bench.paper.plan import GAPS, PRECISIONS, ROBOT_RATE, PaperPlan
+from edge_pulse_sims.bench.paper.plan import GAPS, PPO, PRECISIONS, ROBOT_RATE, PaperPlan
 
 _TYPES = ((torch.float32, torch.int32), (torch.bfloat16, torch.int16), (torch.float16, torch.int16))
 _Bits = dict[str, NDArray[Any]]
@@ -115,3 +119,26 @@ def measure(run: Run, start: Path, plan: PaperPlan) -> Sparsity:
 def _overwrite(live: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
     for name, tensor in live.items():
         tensor.copy_(values[name])
+
+
+def returns_at(rate: float, start: Path, plan: PaperPlan) -> list[float]:
+    """Whether PPO still learns at a rate: the returns after a fixed number of updates at it."""
+    with closing(trainers.new_trainer(PPO, plan.width, rate, plan, start)) as trainer:
+        for _ in range(plan.learning_rounds):
+            trainer.collect()
+            trainer.learn()
+        return _returns(trainer.actor, plan)
+
+
+@torch.no_grad()
+def _returns(actor: nn.Module, plan: PaperPlan) -> list[float]:
+    """Of deterministic episodes, which have the same seeds at every rate."""
+    returns, is_running = np.zeros(plan.episodes), np.ones(plan.episodes, np.bool_)
+    with closing(make_envs(plan.task, plan.episodes)) as envs:
+        observations: np.ndarray = envs.reset(seed=plan.seed)[0]
+        while is_running.any():
+            actions = actor(torch.tensor(observations, dtype=torch.float32)).numpy()
+            observations, rewards, terminated, truncated, _ = envs.step(actions)
+            returns += rewards * is_running
+            is_running &= ~(terminated | truncated)
+    return [float(value) for value in returns]

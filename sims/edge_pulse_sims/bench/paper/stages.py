@@ -4,13 +4,11 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from edge_pulse_sims.bench import language_model, results, timing
+from edge_pulse_sims.bench import folder, language_model, timing
 from edge_pulse_sims.bench.folder import OutputFolder
 from edge_pulse_sims.bench.paper import (
-    learning,
     lockstep,
     plots,
-    scripts,
     seven_billion,
     sparsity,
     tables,
@@ -30,11 +28,7 @@ from edge_pulse_sims.bench.report import Report
 from edge_pulse_sims.bench.results import Workload
 
 
-class PaperStages(OutputFolder):
-    def __init__(self, plan: PaperPlan, folder: Path) -> None:
-        super().__init__(folder, plan)
-        self._plan = plan
-
+class PaperStages(OutputFolder[PaperPlan]):
     def run(self, model: str | None) -> Report:
         plan = self._plan
         # The model comes first, since its download is the likeliest thing to fail.
@@ -82,7 +76,7 @@ class PaperStages(OutputFolder):
 
     def _learning(self) -> dict[float, list[float]]:
         def measure(rate: float) -> list[float]:
-            return learning.measure(rate, self._start(PPO, self._plan.width), self._plan)
+            return sparsity.returns_at(rate, self._start(PPO, self._plan.width), self._plan)
 
         # At rate 0 only the observation normaliser moves, which by itself changes the return.
         return {
@@ -98,11 +92,11 @@ class PaperStages(OutputFolder):
             for name in lockstep.WAYS
         }
 
-    def _round_costs(self) -> scripts.Scripts:
-        record = partial(scripts.record, self._start(PPO, self._plan.width), self._plan)
-        return results.load(self.recorded("rounds", ".json", record), scripts.Scripts)
+    def _round_costs(self) -> utilisation.Scripts:
+        record = partial(utilisation.record, self._start(PPO, self._plan.width), self._plan)
+        return folder.load(self.recorded("rounds", ".json", record), utilisation.Scripts)
 
-    def _utilisation(self, costs: scripts.Scripts) -> utilisation.Replays:
+    def _utilisation(self, costs: utilisation.Scripts) -> utilisation.Replays:
         return {
             copy: {
                 name: self.measured(

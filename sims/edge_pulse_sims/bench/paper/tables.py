@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Mapping
 from statistics import fmean
 
-from edge_pulse_sims.bench.estimates import interval
 from edge_pulse_sims.bench.paper.lockstep import Outcome
 from edge_pulse_sims.bench.paper.plan import GAPS, PPO, PRECISIONS, rate_label
-from edge_pulse_sims.bench.paper.scripts import Scripts
 from edge_pulse_sims.bench.paper.seven_billion import Sync
 from edge_pulse_sims.bench.paper.sparsity import Counts, Run, Sparsity
-from edge_pulse_sims.bench.paper.utilisation import Replay, Replays
+from edge_pulse_sims.bench.paper.utilisation import Replay, Replays, Scripts
+from edge_pulse_sims.bench.results import interval
 from edge_pulse_sims.bench.tables import duration, figure, table, whole
 
 _CLAIM_PERCENT = 99

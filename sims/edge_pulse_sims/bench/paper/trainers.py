@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from edge_pulse_cloud.learner.config import PPOConfig
 from edge_pulse_cloud.learner.learner import Learner
-from edge_pulse_sims.bench.files import replacing
+from edge_pulse_sims.bench.folder import replacing
 from edge_pulse_sims.bench.paper.plan import PPO, PaperPlan
 
 _REPLAY_STEPS = 10_000  # More than a run collects.
