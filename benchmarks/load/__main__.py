@@ -16,6 +16,8 @@ import numpy as np
 from benchmarks import rig
 from benchmarks.load import releases
 from benchmarks.load.fleet import Outcome, Phase, Shape, measure
+from edge_pulse_sims.bench import tables
+from edge_pulse_sims.bench.folder import load_releases
 
 BASELINE_DEVICES = 10
 MOST_EXTRA_RELEASE_BYTES = 0.10
@@ -142,11 +144,6 @@ def _cost_table(small: Outcome, large: Outcome) -> Table:
     return [["cost", "per device"], *map(list, rows.items())]
 
 
-def _print(table: Table) -> None:
-    rule = ["---", *["---:"] * (len(table[0]) - 1)]
-    print(*(f"| {' | '.join(row)} |" for row in (table[0], rule, *table[1:])), "", sep="\n")
-
-
 def _print_summary(small: Outcome, large: Outcome) -> None:
     boot, stream, rotation = (large.phases[name] for name in ("boot", "stream", "rotation"))
     ours, baseline = release_bytes(stream), release_bytes(small.phases["stream"])
@@ -167,7 +164,7 @@ def _print_summary(small: Outcome, large: Outcome) -> None:
 
 
 def _recording(path: Path, count: int) -> Path:
-    if not path.exists() or len(releases.load(path)) < count:
+    if not path.exists() or len(load_releases(path)) < count:
         print(f"recording {count} releases in {path}", file=sys.stderr)
         command = [sys.executable, "-m", releases.__name__, path.absolute(), str(count)]
         subprocess.run(command, cwd=rig.ROOT, check=True)
@@ -196,7 +193,8 @@ def main() -> None:
     large = measure(shape, recording, rotates=True)
 
     for table in (_delay_table, _bytes_table, _cost_table):
-        _print(table(small, large))
+        header, *rows = table(small, large)
+        print(tables.table(header, rows), end="\n\n")
     _print_summary(small, large)
     print(f"- Load average at the start: {load_before:.1f}, on {os.cpu_count()} cores.")
     missed = missed_bounds(small, large)

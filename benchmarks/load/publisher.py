@@ -10,12 +10,12 @@ from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
 from benchmarks.load.devices import BARE_TOPIC
-from benchmarks.load.releases import load
 from edge_pulse import Publisher, Receipt
 from edge_pulse.mqtt.session import Session
 from edge_pulse.protocol.actions import Publish
 from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.protocol.wire import kind_of
+from edge_pulse_sims.bench.folder import load_releases
 
 
 @dataclass
@@ -39,7 +39,7 @@ class MeteredPublisher:
     """It wraps two methods for good, so it needs a process to itself."""
 
     def __init__(self, fleet: Path, host: str, port: int, releases: Path) -> None:
-        self._releases, self._meters = load(releases), Meters()
+        self._releases, self._meters = load_releases(releases), Meters()
         self._sent_at = 0.0
         self._attach_meters()
         self._publisher = Publisher(fleet, f"mqtt://{host}:{port}")

@@ -4,26 +4,13 @@ They are those of `edge-pulse train HalfCheetah-v5 --action-error 0.01`.
 """
 
 import argparse
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from edge_pulse_sims.bench.folder import save_releases
+
 _SETTLING_UPDATES = 10  # the budget's first patches are larger while it finds its price
-
-
-def save(path: Path, releases: Sequence[Mapping[str, np.ndarray]]) -> None:
-    unfinished = path.with_name(f"{path.name}.unfinished")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with unfinished.open("wb") as file:
-        np.savez(file, **{name: np.stack([r[name] for r in releases]) for name in releases[0]})
-    unfinished.replace(path)
-
-
-def load(path: Path) -> list[dict[str, np.ndarray]]:
-    with np.load(path) as file:
-        stacks = dict(file)
-    return [dict(zip(stacks, parts, strict=True)) for parts in zip(*stacks.values(), strict=True)]
 
 
 def _record(count: int) -> list[dict[str, np.ndarray]]:
@@ -50,4 +37,4 @@ if __name__ == "__main__":
     parser.add_argument("path", type=Path)
     parser.add_argument("count", type=int)
     args = parser.parse_args()
-    save(args.path, _record(args.count))
+    save_releases(args.path, _record(args.count))

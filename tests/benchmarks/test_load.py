@@ -4,14 +4,14 @@ import pytest
 
 from benchmarks import rig
 from benchmarks.load import __main__ as load
-from benchmarks.load import releases
 from benchmarks.load.fleet import Shape, measure
+from edge_pulse_sims.bench.folder import save_releases
 
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory, mosquitto_binary):
     path, first = tmp_path_factory.mktemp("load") / "releases.npz", rig.random_weights(15_000, 0)
-    releases.save(path, [rig.nudged(first, 0.01, seed) for seed in range(4)])
+    save_releases(path, [rig.nudged(first, 0.01, seed) for seed in range(4)])
     shape = Shape(20, appliers=3, releases=3, bare_messages=2, processes=1, period_s=0.5)
     return measure(shape, path, rotates=True)
 

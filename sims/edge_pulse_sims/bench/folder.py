@@ -4,15 +4,17 @@ Each file appears whole or not at all, so a stopped run can go on.
 """
 
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, Generic, TypeVar
+from typing import Any, BinaryIO, Generic, TypeVar
 
 import msgspec
+import numpy as np
 
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.names import escaped
+from edge_pulse_cloud.estimate.baselines import Weights
 
 _FORMAT = 1
 _Plan = TypeVar("_Plan")
@@ -84,3 +86,15 @@ def load(path: Path, kind: type[_Content]) -> _Content:
         return msgspec.json.decode(saved.content, type=kind)
     except msgspec.DecodeError as error:
         raise EdgePulseError(f"cannot read {path} ({error}); delete it, and run again") from error
+
+
+def save_releases(path: Path, releases: Sequence[Weights]) -> None:
+    stacks: dict[str, Any] = {name: [r[name] for r in releases] for name in releases[0]}
+    with replacing(path) as file:
+        np.savez(file, **stacks)
+
+
+def load_releases(path: Path) -> list[Weights]:
+    with np.load(path) as file:
+        stacks = dict(file)
+    return [dict(zip(stacks, parts, strict=True)) for parts in zip(*stacks.values(), strict=True)]

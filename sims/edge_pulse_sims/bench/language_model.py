@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import ml_dtypes
-import numpy as np
 import torch
 
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.estimate.baselines import Weights
-from edge_pulse_sims.bench.folder import replacing
+from edge_pulse_sims.bench.folder import load_releases, save_releases
 from edge_pulse_sims.bench.plan import Plan
 
 _LEARNING_RATE = 1e-6
@@ -51,22 +50,16 @@ def record(model_name: str, plan: Plan, path: Path) -> None:
     for _ in range(plan.model_steps):
         step()
         releases.append(published())
-    stacks: dict[str, Any] = {name: [r[name] for r in releases] for name in releases[0]}
-    with replacing(path) as file:
-        np.savez(file, **stacks)
+    save_releases(path, releases)
 
 
 def load(path: Path) -> list[Weights]:
-    with np.load(path) as file:
-        stacks = {name: file[name].view(ml_dtypes.bfloat16) for name in file.files}
-    return [dict(zip(stacks, parts, strict=True)) for parts in zip(*stacks.values(), strict=True)]
+    return [{k: v.view(ml_dtypes.bfloat16) for k, v in r.items()} for r in load_releases(path)]
 
 
 def _load(name: str) -> tuple[Any, Any]:
-    from transformers import (
-        AutoModelForCausalLM,
-        AutoTokenizer,
-    )  # Only a run with a model needs it.
+    # Only a run with a model needs it.
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
     try:
         model = AutoModelForCausalLM.from_pretrained(name)

@@ -1,7 +1,7 @@
 """Bytes against action error and against return, as SVG with one panel per robot."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import matplotlib
@@ -18,7 +18,7 @@ _COLOURS = {
     "bf16, every k-th update (labels: k)": "#666666",
 }
 # Text stays text and ids are fixed, so that the files are small and the same results repeat them.
-STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "edge-pulse", "font.size": 9}
+_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "edge-pulse", "font.size": 9}
 
 
 def error_plot(tradeoffs: dict[str, list[Point]]) -> bytes:
@@ -30,7 +30,7 @@ def error_plot(tradeoffs: dict[str, list[Point]]) -> bytes:
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axes.yaxis.set_minor_formatter(NullFormatter())
 
-    return _panels(tradeoffs, draw, "RMS action error on the next batch")
+    return _by_bytes(tradeoffs, draw, "RMS action error on the next batch")
 
 
 def return_plot(tradeoffs: dict[str, list[Point]]) -> bytes:
@@ -42,31 +42,38 @@ def return_plot(tradeoffs: dict[str, list[Point]]) -> bytes:
             axes.errorbar(point.bytes_per_update, change.mean, change.margin, color=colour, lw=0.8)
         _draw_series(axes, points, lambda p: return_change_percent(p, points[0]).mean, rises=True)
 
-    return _panels(tradeoffs, draw, "return against the training policy, %")
+    return _by_bytes(tradeoffs, draw, "return against the training policy, %")
 
 
-def _panels(
+def _by_bytes(
     tradeoffs: dict[str, list[Point]], draw: Callable[[Axes, list[Point]], None], y_label: str
 ) -> bytes:
-    with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(3.3 * max(len(tradeoffs), 3), 3.7), layout="constrained")
-        panels = figure.subplots(1, len(tradeoffs), sharex=True, sharey=True, squeeze=False)[0]
-        for axes, (task, points) in zip(panels, tradeoffs.items(), strict=True):
-            axes.set(title=task, xscale="log", xlabel="patch bytes per update")
-            axes.xaxis.set_major_formatter(EngFormatter("B"))
-            axes.margins(0.1)
+    def draw_robot(axes: Axes, task: str) -> None:
+        axes.set(title=task, xlabel="patch bytes per update")
+        axes.xaxis.set_major_formatter(EngFormatter("B"))
+        axes.margins(0.1)
+        draw(axes, tradeoffs[task])
+
+    return panels(tradeoffs, draw_robot, y_label, height=3.7)
+
+
+def panels(
+    names: Collection[str], draw: Callable[[Axes, str], None], y_label: str, height: float
+) -> bytes:
+    """An SVG with a panel for each name. They share a logarithmic x axis and one legend."""
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(3.3 * max(len(names), 3), height), layout="constrained")
+        row = figure.subplots(1, len(names), sharex=True, sharey=True, squeeze=False)[0]
+        for axes, name in zip(row, names, strict=True):
+            axes.set_xscale("log")
             axes.grid(color="#dddddd", linewidth=0.5)
-            draw(axes, points)
+            draw(axes, name)
             axes.minorticks_off()
-        panels[0].set_ylabel(y_label)
-        handles, labels = panels[0].get_legend_handles_labels()
-        figure.legend(handles, labels, loc="outside lower center", ncols=3, frameon=False)
-        return svg_of(figure)
-
-
-def svg_of(figure: Figure) -> bytes:
-    svg = io.BytesIO()
-    figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+        row[0].set_ylabel(y_label)
+        handles, labels = row[0].get_legend_handles_labels()
+        figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+        svg = io.BytesIO()
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
     return svg.getvalue()
 
 
