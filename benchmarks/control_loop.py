@@ -34,6 +34,7 @@ from edge_pulse_device.guarded_robot import GuardedRobot
 from edge_pulse_device.probation import PROBATION_S
 from edge_pulse_sims.brokers import LocalBroker
 from edge_pulse_sims.processes import Child
+from edge_pulse_sims.sites import new_site
 
 RELEASE_BYTES = 100_000_000
 INPUTS, OUTPUTS = 17, 6
@@ -115,7 +116,7 @@ def measure(hidden: int) -> None:
     print(f"load average before: {os.getloadavg()[0]:.2f}", flush=True)
 
     with (
-        rig.new_site() as site,
+        new_site() as site,
         LocalBroker("mosquitto") as broker,
         Publisher(site.fleet, broker.url, history=1) as publisher,
     ):
@@ -126,14 +127,7 @@ def measure(hidden: int) -> None:
         publisher.publish(policy_weights(hidden=9), files=FILES)
         receipt = publisher.publish(weights, files=FILES)
         expected = [action_of(first)]
-        command = [
-            sys.executable,
-            "-m",
-            "benchmarks.control_loop",
-            "--drive",
-            site.device,
-            broker.url,
-        ]
+        command = [sys.executable, "-m", __spec__.name, "--drive", site.device, broker.url]
 
         with rig.start([*command, 0], site.folder) as agent:
             for share in (None, *PATCHED_SHARES):

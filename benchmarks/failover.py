@@ -8,20 +8,18 @@ Times run from the kill until every device holds, and has reported, a release pu
 
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.rig import last_reports
 from edge_pulse import Publisher, Subscriber
-from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_sims.cluster import LocalCluster
+from edge_pulse_sims.sites import new_site
 
 DEVICES = 6
 GIVE_UP_S = 120
@@ -60,9 +58,8 @@ def roles_of(cluster: LocalCluster) -> list[set[str]]:
 
 
 def trial(stack: ExitStack, arrivals: Arrivals, role: str | None) -> str:
-    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-    fleet, cluster = folder / "fleet", stack.enter_context(LocalCluster())
-    init_fleet(fleet)
+    site = stack.enter_context(new_site(DEVICES, "arm.{}"))
+    fleet, cluster = site.fleet, stack.enter_context(LocalCluster())
     urls, roles = cluster.urls, roles_of(cluster)
     victim = next(
         node
@@ -72,9 +69,8 @@ def trial(stack: ExitStack, arrivals: Arrivals, role: str | None) -> str:
     publisher = arrivals.opened_on(urls[victim], partial(Publisher, fleet, urls))
     stack.enter_context(publisher)
     robots = []
-    for i in range(DEVICES):
-        enroll_device(fleet, f"arm.{i}", folder / str(i))
-        opened = partial(Subscriber, folder / str(i), urls, report_every_s=0.5)
+    for i, device in enumerate(site.devices):
+        opened = partial(Subscriber, device, urls, report_every_s=0.5)
         robots.append(stack.enter_context(arrivals.opened_on(urls[i % 3], opened)))
     rng = np.random.default_rng(0)
     weights = rng.random(70_000, np.float32)

@@ -12,26 +12,18 @@ import sys
 import time
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from urllib.parse import urlsplit
 
 from benchmarks.rig import require, run
-from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_sims.brokers import LocalBroker
 from edge_pulse_sims.link_profiles import PROFILES
 from edge_pulse_sims.links import FaultyLink
-from edge_pulse_sims.processes import EDGE_PULSE, Child, Event, one_thread
+from edge_pulse_sims.processes import Child, Event, flags, start_command
+from edge_pulse_sims.sites import new_site
 
 TASK = "HalfCheetah-v5"
 LINKS = ("wifi", "lte", "lte", "satellite")
 MEAN_S_BETWEEN_CUTS = 20  # more often than the profiles say, since the run is short
 SHOWN = ("step", "return", "waiting_seconds", "learning_seconds", "staleness", "dropped")
-
-
-def start(stack: ExitStack, log: Path, *arguments: object) -> Child:
-    command, output = [*EDGE_PULSE, *arguments, "--json"], log.with_suffix(".jsonl")
-    return stack.enter_context(Child(command, log, output=output, env=one_thread()))
 
 
 def follow(learner: Child, target: float) -> list[Event]:
@@ -57,23 +49,19 @@ def main() -> None:
     parser.add_argument("--speed", default="10", help="the robots' multiple of real time")
     parser.add_argument("--seed", type=int, default=0)
     args, train_options = parser.parse_known_args()
-    with TemporaryDirectory() as name, ExitStack() as stack:
-        folder, links, agents = Path(name), [], []
-        init_fleet(fleet := folder / "fleet", encrypt=True)
-        broker = stack.enter_context(LocalBroker())
-        address = urlsplit(broker.url)
-        for number, kind in enumerate(LINKS):
-            enroll_device(fleet, robot := f"robot-{number}", folder / robot)
+    with new_site(len(LINKS), encrypt=True) as site, LocalBroker() as broker, ExitStack() as stack:
+        enter, links, agents = stack.enter_context, [], []
+        for number, (kind, device) in enumerate(zip(LINKS, site.devices, strict=True)):
             profile = replace(PROFILES[kind], mean_s_between_cuts=MEAN_S_BETWEEN_CUTS)
-            link = FaultyLink(address.hostname, address.port, profile, seed=4 * args.seed + number)
-            links.append(stack.enter_context(link))
-            options = ["--identity", folder / robot, "--broker", link.url, "--speed", args.speed]
-            options += ["--robot", f"gym:{TASK}", "--explore"]
-            agents.append(start(stack, folder / f"{robot}.log", "agent", *options))
-        options = ["--fleet", fleet, "--broker", broker.url, "--steps", args.steps]
-        options += ["--seed", args.seed, *(train_options or ["--action-error", "0.01"])]
-        started_s = time.monotonic()
-        learner = start(stack, folder / "learner.log", "train", TASK, "--from-fleet", *options)
+            link = enter(FaultyLink("127.0.0.1", broker.port, profile, seed=4 * args.seed + number))
+            links.append(link)
+            options = flags(identity=device, broker=link.url, speed=args.speed, robot=f"gym:{TASK}")
+            log = device.with_suffix(".log")
+            agents.append(enter(start_command(log, "agent", *options, "--explore")))
+        options = flags(fleet=site.fleet, broker=broker.url, steps=args.steps, seed=args.seed)
+        options += train_options or flags(action_error=0.01)
+        started_s, log = time.monotonic(), site.folder / "learner.log"
+        learner = enter(start_command(log, "train", TASK, "--from-fleet", *options))
         updates = follow(learner, args.target)
         elapsed_s, last = time.monotonic() - started_s, updates[-1]
         traffic = [(link.bytes_down, link.bytes_up) for link in links]

@@ -16,7 +16,7 @@ from random import Random
 from tempfile import TemporaryDirectory
 
 from benchmarks import rig
-from benchmarks.rig import Site, require
+from benchmarks.rig import require
 from edge_pulse import Release
 from edge_pulse.bundle.release import unpack
 from edge_pulse.catalogue.catalogue import Catalogue
@@ -29,6 +29,7 @@ from edge_pulse.protocol.wire import Wire
 from edge_pulse.subscribing.release_store import ReleaseStore
 from edge_pulse_sims.brokers import LocalBroker
 from edge_pulse_sims.processes import Child
+from edge_pulse_sims.sites import Site, new_site
 
 # Every eighth release changes all values, so that the device often writes and prunes snapshots.
 WORKLOAD = {"values": 50_000, "renew_every": 8, "history": 16, "pause_s": 0.02}
@@ -107,7 +108,7 @@ class Storm:
         )
 
     def _kill_agent(self) -> None:
-        folder = self._site.store
+        folder = rig.store_of(self._site)
         # A write is over so soon that chance alone would seldom hit one.
         if self._rng.random() < 1 / 3:
             give_up_at = time.monotonic() + 5
@@ -164,7 +165,7 @@ def device_releases(site: Site, copy: Path) -> list[Release]:
         shutil.rmtree(copy, ignore_errors=True)
         copy.mkdir()
         with suppress(FileNotFoundError):  # a live agent removed a file; start again
-            for path in list(site.store.iterdir()):
+            for path in list(rig.store_of(site).iterdir()):
                 shutil.copyfile(path, copy / path.name)
             return True
         return False
@@ -202,7 +203,7 @@ def storm(kills: int, seed: int) -> Counter[str]:
     rng = Random(seed)
     victims = [("agent", "publisher", "broker")[kill % 3] for kill in range(kills)]
     rng.shuffle(victims)
-    with rig.new_site() as site, LocalBroker("mosquitto") as broker, ExitStack() as stack:
+    with new_site() as site, LocalBroker("mosquitto") as broker, ExitStack() as stack:
         running = Storm(site, broker, stack, rng)
         for number, victim in enumerate(victims, start=1):
             running.kill(victim)

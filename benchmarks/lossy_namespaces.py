@@ -19,6 +19,7 @@ from benchmarks import rig
 from benchmarks.kill_storm import device_releases
 from benchmarks.rig import require
 from edge_pulse_sims.processes import Child
+from edge_pulse_sims.sites import new_site
 
 BROKER_ADDRESS, DEVICE_ADDRESS = "10.77.0.1", "10.77.0.2"
 WORKLOAD = {"first_step": 0, "steps": 30, "values": 50_000, "renew_every": 1000, "history": 64}
@@ -86,7 +87,7 @@ def main() -> None:
         require(shutil.which(tool), f"{tool} is not on PATH; install iproute2, nftables, mosquitto")
 
     with (
-        rig.new_site() as site,
+        new_site() as site,
         lossy_pair(args.loss_percent) as (cloud, robot),
         ExitStack() as stack,
     ):

@@ -16,11 +16,11 @@ from benchmarks import rig
 from benchmarks.rig import require
 from edge_pulse import Publisher, Subscriber, encode_patch
 from edge_pulse_sims.brokers import LocalBroker
-from edge_pulse_sims.link_profiles import PROFILES, LinkProfile
+from edge_pulse_sims.link_profiles import CLEAR, PROFILES, LinkProfile
 from edge_pulse_sims.links import FaultyLink
+from edge_pulse_sims.sites import Site, new_site
 
 LTE = replace(PROFILES["lte"], mean_s_between_cuts=math.inf)  # cut by bytes alone
-UNLIMITED = LinkProfile("unlimited", math.inf, math.inf)
 CUT_EVERY_BYTES = 200_000, 500_000
 SNAPSHOT_BYTES = 3_030_000  # aims high, so that it is never under 3 MB
 MOST_SNAPSHOT_S = 50
@@ -40,7 +40,7 @@ class Cost(NamedTuple):
 
 def first_snapshot(broker: LocalBroker, seed: int, profile: LinkProfile = LTE) -> Cost:
     weights = rig.weights_for_snapshot_of(SNAPSHOT_BYTES, seed)
-    with rig.new_site() as site:
+    with new_site() as site:
         with Publisher(site.fleet, broker.url) as publisher:
             snapshot_bytes = publisher.publish(weights).patch_bytes
         return _catch_up(site, broker, seed, profile, weights, snapshot_bytes)
@@ -48,7 +48,7 @@ def first_snapshot(broker: LocalBroker, seed: int, profile: LinkProfile = LTE) -
 
 def missed_releases(broker: LocalBroker, seed: int, profile: LinkProfile = LTE) -> Cost:
     weights, patch_bytes = rig.random_weights(MODEL_VALUES, seed), 0
-    with rig.new_site() as site:
+    with new_site() as site:
         with Publisher(site.fleet, broker.url) as publisher:
             publisher.publish(weights)
             with Subscriber(site.device, broker.url) as subscriber:
@@ -60,7 +60,7 @@ def missed_releases(broker: LocalBroker, seed: int, profile: LinkProfile = LTE) 
 
 
 def _catch_up(
-    site: rig.Site,
+    site: Site,
     broker: LocalBroker,
     seed: int,
     profile: LinkProfile,
@@ -68,7 +68,7 @@ def _catch_up(
     payload_bytes: int,
 ) -> Cost:
     with (
-        FaultyLink("127.0.0.1", broker.port, UNLIMITED) as meter,
+        FaultyLink("127.0.0.1", broker.port, CLEAR) as meter,
         Publisher(site.fleet, meter.url),
         FaultyLink("127.0.0.1", broker.port, profile, seed, CUT_EVERY_BYTES) as link,
     ):

@@ -10,12 +10,11 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -24,9 +23,9 @@ from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.reports import LastReport, Reports
 from edge_pulse.catalogue.schema import REPORTS
 from edge_pulse.cli.signals import stop_signals
-from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse.keys.folders import load_fleet
-from edge_pulse_sims.processes import EDGE_PULSE, Child
+from edge_pulse_sims.processes import EDGE_PULSE, Child, flags
+from edge_pulse_sims.sites import Site
 
 ROOT = Path(__file__).parents[1]  # where `python -m benchmarks.NAME` works
 
@@ -48,11 +47,13 @@ def require(condition: object, problem: str) -> None:
         raise CheckFailed(problem)
 
 
-def wait_for(condition: Callable[[], T | None], what: str, timeout_s: float = 120) -> T:
+def wait_for(
+    condition: Callable[[], T | None], what: str, timeout_s: float = 120, poll_s: float = 0.01
+) -> T:
     give_up_at = time.monotonic() + timeout_s
     while not (value := condition()):
         require(time.monotonic() < give_up_at, f"waited {timeout_s} s for {what}")
-        time.sleep(0.01)
+        time.sleep(poll_s)
     return value
 
 
@@ -64,24 +65,8 @@ def run(main: Callable[[], None]) -> None:
         sys.exit(f"FAILED: {failure}")
 
 
-class Site(NamedTuple):
-    folder: Path
-    fleet: Path
-    device: Path
-
-    @property
-    def store(self) -> Path:
-        return self.device / "releases" / load_fleet(self.fleet).id / "default"
-
-
-@contextmanager
-def new_site() -> Iterator[Site]:
-    """A temporary folder with a fleet and one enrolled device."""
-    with TemporaryDirectory(prefix="edge-pulse-check-") as name:
-        site = Site(Path(name), Path(name, "fleet"), Path(name, "robot"))
-        init_fleet(site.fleet)
-        enroll_device(site.fleet, "robot", site.device)
-        yield site
+def store_of(site: Site) -> Path:
+    return site.device / "releases" / load_fleet(site.fleet).id / "default"
 
 
 def start(command: Sequence[object], folder: Path) -> Child:
@@ -94,8 +79,7 @@ def agent_command(site: Site, url: str) -> list[object]:
 
 
 def publisher_command(site: Site, url: str, **options: float) -> list[object]:
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    return [sys.executable, "-m", "benchmarks.rig", site.fleet, url, *flags]
+    return [sys.executable, "-m", "benchmarks.rig", site.fleet, url, *flags(**options)]
 
 
 def random_weights(values: int, seed: int) -> dict[str, np.ndarray]:

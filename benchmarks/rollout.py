@@ -1,11 +1,9 @@
 """Staged rollouts with the default thresholds: `fleet` on real agents, `odds` in simulation."""
 
 import argparse
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean, median, pstdev
-from tempfile import TemporaryDirectory
 
 from benchmarks.rig import require, run, start, wait_for
 from benchmarks.rollout_odds import measured_episodes, play
@@ -14,9 +12,9 @@ from edge_pulse.catalogue.catalogue import Catalogue
 from edge_pulse.catalogue.channel import Channel
 from edge_pulse.catalogue.rollouts import RolloutProgress
 from edge_pulse.cli.main import main as edge_pulse
-from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_sims.brokers import LocalBroker
-from edge_pulse_sims.processes import EDGE_PULSE, Child
+from edge_pulse_sims.processes import EDGE_PULSE, Child, flags
+from edge_pulse_sims.sites import new_site
 
 ROBOTS = 10
 MOST_GOOD_ROLLED_BACK = 0.02
@@ -45,12 +43,11 @@ def odds(args: argparse.Namespace) -> None:
 
 def outcome(folder: Path, version: int) -> RolloutProgress:
     def ended() -> RolloutProgress | None:
-        time.sleep(0.2)
         found = Channel(catalogue, "default").rollouts.recent(1)
         return next((r for r in found if r.candidate == version and not r.is_open), None)
 
     with Catalogue.open(folder) as catalogue:
-        end = wait_for(ended, f"the rollout of version {version}", _PATIENCE_S)
+        end = wait_for(ended, f"the rollout of version {version}", _PATIENCE_S, poll_s=0.2)
     seconds = (end.ended_at or 0) - end.started_at
     print(
         f"version {version}: {end.state} after {seconds:.0f} s in stage {end.stage}: {end.reason}"
@@ -77,25 +74,19 @@ def fleet(args: argparse.Namespace) -> None:
     bad, also_good = good.biased(offset), good.biased(offset / 100)
     means = [policies.mean_return(task, actor, range(100, 140)) for actor in (good, bad, also_good)]
     print("over 40 other episodes: good {:.0f}, worse {:.0f}, good again {:.0f}".format(*means))
-    with ExitStack() as stack:
-        site = Path(stack.enter_context(TemporaryDirectory(prefix="edge-pulse-rollout-")))
-        url, folder = stack.enter_context(LocalBroker("mosquitto")).url, site / "fleet"
-        init_fleet(folder)
-        publisher = stack.enter_context(Publisher(folder, url))
+    with new_site(ROBOTS) as site, LocalBroker("mosquitto") as broker, ExitStack() as stack:
+        publisher = stack.enter_context(Publisher(site.fleet, broker.url))
         first = publisher.publish(good.weights, files=good.files)
-        edge_pulse(["rollout", "enable", "--fleet", str(folder)])
+        edge_pulse(["rollout", "enable", "--fleet", str(site.fleet)])
+        options = flags(broker=broker.url, robot=f"gym:{task}", speed=args.speed, report_every=1)
         agents = {}
-        for seed in range(ROBOTS):
-            name = f"robot-{seed}"
-            enroll_device(folder, name, site / name)
-            command = [*EDGE_PULSE, "agent", "--json"]
-            command += ["--identity", site / name, "--broker", url, "--robot", f"gym:{task}"]
-            command += ["--speed", args.speed, "--seed", seed, "--report-every", 1]
-            agents[name] = stack.enter_context(start(command, site))
+        for seed, device in enumerate(site.devices):
+            command = [*EDGE_PULSE, "agent", "--json", *options, *flags(identity=device, seed=seed)]
+            agents[device.name] = stack.enter_context(start(command, site.folder))
         wait_until_all_run(agents, first.digest)
 
         worse = publisher.publish(bad.weights, files=bad.files)
-        end = outcome(folder, worse.version)
+        end = outcome(site.fleet, worse.version)
         wait_until_all_run(agents, first.digest)
         reached = [name for name in agents if agents[name].events("received", digest=worse.digest)]
         require(end.state == "rolled_back" and end.stage == 1, "it got past the canaries")
@@ -104,7 +95,9 @@ def fleet(args: argparse.Namespace) -> None:
         print(f"it reached {reached}, which were back {back_at - end.ended_at:.2f} s later")
 
         better = publisher.publish(also_good.weights, files=also_good.files)
-        require(outcome(folder, better.version).state == "promoted", "a good one was rolled back")
+        require(
+            outcome(site.fleet, better.version).state == "promoted", "a good one was rolled back"
+        )
         wait_until_all_run(agents, better.digest)
         print(f"all {ROBOTS} robots run version {better.version}")
 

@@ -6,10 +6,8 @@ Run as a program, it writes the episodes that the simulated releases are drawn f
 import argparse
 import json
 import subprocess
-import sys
 from pathlib import Path
 from statistics import fmean
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import gymnasium
@@ -17,9 +15,10 @@ import numpy as np
 
 from edge_pulse import Publisher, Release
 from edge_pulse.bundle.policy import POLICY_FILE, Linear, PolicyDescription, parse_policy
-from edge_pulse.keys.enrolment import init_fleet
 from edge_pulse_device.policies import load_policy
 from edge_pulse_sims.brokers import LocalBroker
+from edge_pulse_sims.processes import EDGE_PULSE, flags
+from edge_pulse_sims.sites import new_site
 
 PENDULUM = "InvertedPendulum-v5"
 _PENDULUM_GAINS = [0.3, 5.0, 0.5, 0.8]
@@ -56,11 +55,10 @@ def pendulum_actor() -> Actor:
 
 def checkpoint_actor(path: Path) -> Actor:
     """What `edge-pulse publish` makes of a checkpoint."""
-    with TemporaryDirectory() as fleet, LocalBroker() as broker:
-        init_fleet(fleet)
-        command = ["publish", str(path), "--fleet", fleet, "--broker", broker.url]
-        subprocess.run([sys.executable, "-m", "edge_pulse", *command], check=True)
-        with Publisher(fleet, broker.url) as publisher:
+    with new_site(devices=0) as site, LocalBroker() as broker:
+        options = flags(fleet=site.fleet, broker=broker.url)
+        subprocess.run([*EDGE_PULSE, "publish", path, *options], check=True)
+        with Publisher(site.fleet, broker.url) as publisher:
             release = publisher.latest
     assert release is not None
     return Actor(dict(release.weights), dict(release.files))

@@ -1,7 +1,5 @@
 """Bytes per release through the Stable-Baselines3 callback, on one PPO run with SB3's defaults."""
 
-import tempfile
-from pathlib import Path
 from statistics import fmean
 
 from stable_baselines3 import PPO
@@ -10,9 +8,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from edge_pulse import Publisher, encode_patch
 from edge_pulse.bundle.release import pack
-from edge_pulse.keys.enrolment import init_fleet
 from edge_pulse_cloud.sb3 import PublishCallback
 from edge_pulse_sims.brokers import LocalBroker
+from edge_pulse_sims.sites import new_site
 
 UPDATES = 16
 SETTINGS = {"exact": {}, "bf16": {"precision": "bf16"}, "budget": {"action_error": 0.01}}
@@ -31,19 +29,17 @@ def patch_bytes(releases, with_probes=True, with_statistics=True):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as scratch, LocalBroker() as broker:
-        fleet = Path(scratch, "fleet")
-        init_fleet(fleet)
+    with new_site(devices=0) as site, LocalBroker() as broker:
         model = PPO("MlpPolicy", VecNormalize(make_vec_env("HalfCheetah-v5", seed=0)), seed=0)
         callbacks = [
-            PublishCallback(fleet, broker.url, channel, every_s=3600, **options)
+            PublishCallback(site.fleet, broker.url, channel, every_s=3600, **options)
             for channel, options in SETTINGS.items()
         ]
         releases = {channel: [] for channel in SETTINGS}
         for _ in range(UPDATES):  # one update, and so one release, for each call
             model.learn(model.n_steps, callback=callbacks, reset_num_timesteps=False)
             for channel, found in releases.items():
-                with Publisher(fleet, broker.url, channel) as publisher:
+                with Publisher(site.fleet, broker.url, channel) as publisher:
                     found.append(publisher.latest)
     for channel, found in releases.items():
         whole = patch_bytes(found)

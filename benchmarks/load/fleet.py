@@ -4,22 +4,22 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import psutil
 
 from benchmarks.load.devices import Record, Swarm
 from benchmarks.load.processes import Remote, cpu_s
 from benchmarks.load.publisher import MeteredPublisher, Meters
-from benchmarks.rig import last_reports, require
+from benchmarks.rig import last_reports, require, wait_for
 from edge_pulse.catalogue.reports import LastReport
 from edge_pulse.catalogue.schema import REPORTS
-from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse.keys.rotation import rotate_keys
 from edge_pulse_sims.brokers import LocalBroker
+from edge_pulse_sims.sites import new_site
 
-_TIMEOUT_S = 120
+_wait_for = partial(wait_for, poll_s=0.1)  # seldom, since asking costs CPU that is measured
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,8 @@ def measure(shape: Shape, releases: Path, rotates: bool) -> Outcome:
 class _Run:
     def __init__(self, shape: Shape, releases: Path, stack: ExitStack) -> None:
         self._shape, self.outcome = shape, Outcome(shape)
-        scratch = Path(stack.enter_context(TemporaryDirectory(prefix="edge-pulse-load-")))
-        self._fleet = scratch / "fleet"
-        init_fleet(self._fleet, encrypt=True)
-        folders = [scratch / f"robot-{index:04d}" for index in range(shape.devices)]
-        for folder in folders:
-            enroll_device(self._fleet, folder.name, folder)
+        site = stack.enter_context(new_site(shape.devices, "robot-{:04d}", encrypt=True))
+        self._fleet, folders = site.fleet, site.devices
 
         others = psutil.Process().children()
         broker = stack.enter_context(LocalBroker("mosquitto"))
@@ -160,25 +156,14 @@ class _Run:
         return {party: sum(map(cpu_s, processes)) for party, processes in self._parties.items()}
 
     def _wait_until_held(self, epoch: int, version: int) -> None:
-        for _ in _until_timeout(f"every device to hold version {version} of epoch {epoch}"):
-            if not any(self.ask_swarms("count_behind", (epoch, version))):
-                return
+        what = f"every device to hold version {version} of epoch {epoch}"
+        _wait_for(lambda: not any(self.ask_swarms("count_behind", (epoch, version))), what)
 
     def _wait_until_reported(self, condition: Callable[[LastReport], bool]) -> None:
-        for _ in _until_timeout("every device's report"):
-            if sum(map(condition, last_reports(self._fleet))) == self._shape.devices:
-                return
+        what, devices = "every device's report", self._shape.devices
+        _wait_for(lambda: sum(map(condition, last_reports(self._fleet))) == devices, what)
 
     def _wait_until_quiet(self) -> None:
         """Replies that are still queued belong to this phase's bytes."""
-        for _ in _until_timeout("the publisher to send its last replies"):
-            if self._publisher.call("quiet_for_s") > self._shape.period_s:
-                return
-
-
-def _until_timeout(what: str) -> Iterator[None]:
-    give_up_at = time.monotonic() + _TIMEOUT_S
-    while True:
-        yield
-        require(time.monotonic() < give_up_at, f"waited {_TIMEOUT_S} s for {what}")
-        time.sleep(0.1)
+        what = "the publisher to send its last replies"
+        _wait_for(lambda: self._publisher.call("quiet_for_s") > self._shape.period_s, what)

@@ -32,6 +32,7 @@ class LinkProfile:
                 raise EdgePulseError(f"link {self.name!r}: {field} must be finite, and 0 or more")
 
 
+CLEAR = LinkProfile("clear", math.inf, math.inf)
 PROFILES: Mapping[str, LinkProfile] = MappingProxyType(
     {
         profile.name: profile

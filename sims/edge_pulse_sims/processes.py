@@ -150,3 +150,13 @@ class Child:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         # An abandoned run has nothing worth saving, and its user is waiting.
         self.stop(grace_s=1.0 if error_type else 10.0)
+
+
+def flags(**options: object) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+
+
+def start_command(log: Path, *words: object, program: Sequence[str] = EDGE_PULSE) -> Child:
+    """An `edge-pulse` command on one thread, with its events in a file beside `log`."""
+    command = [*program, *words, "--json"]
+    return Child(command, log, output=log.with_suffix(".jsonl"), env=one_thread())

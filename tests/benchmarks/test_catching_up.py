@@ -2,6 +2,7 @@ from benchmarks import recovery, rig
 from edge_pulse import Publisher, Subscriber
 from edge_pulse_sims.link_profiles import LinkProfile
 from edge_pulse_sims.links import FaultyLink
+from edge_pulse_sims.sites import new_site
 from support.waiting import wait_until
 
 FAST = LinkProfile("fast", 50e6, 10e6, delay_s=0.005)
@@ -20,12 +21,12 @@ def test_an_agent_killed_in_mid_snapshot_fetches_only_the_rest(mosquitto):
     weights = rig.weights_for_snapshot_of(1_000_000, seed=0)
     slow = LinkProfile("slow", 2e6, 1e6)
     with (
-        rig.new_site() as site,
+        new_site() as site,
         Publisher(site.fleet, mosquitto.url) as publisher,
         FaultyLink("127.0.0.1", mosquitto.port, slow) as link,
     ):
         receipt = publisher.publish(weights)
-        download = site.store / "download"
+        download = rig.store_of(site) / "download"
         with rig.start(rig.agent_command(site, link.url), site.folder) as agent:
             wait_until(lambda: download.exists() and download.stat().st_size > 400_000, 60)
             agent.kill()

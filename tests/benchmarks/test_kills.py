@@ -2,6 +2,7 @@ import pytest
 
 from benchmarks import kill_storm, rig
 from edge_pulse import Publisher, Subscriber
+from edge_pulse_sims.sites import new_site
 
 
 def test_twelve_kills_lose_no_acknowledged_release_and_damage_no_store(mosquitto_binary):
@@ -10,7 +11,7 @@ def test_twelve_kills_lose_no_acknowledged_release_and_damage_no_store(mosquitto
 
 
 def test_the_storm_notices_a_torn_file_even_behind_a_good_one(broker):
-    with rig.new_site() as site:
+    with new_site() as site:
         with Publisher(site.fleet, broker.url) as publisher:
             publisher.publish(rig.random_weights(1000, seed=0))
             with Subscriber(site.device, broker.url) as subscriber:

@@ -17,7 +17,7 @@ from edge_pulse_sims.demo.plan import OUTAGE_ROBOT, ROBOT_LINKS, TASK, Plan
 from edge_pulse_sims.demo.record import Cost, RobotRecord, RunRecord
 from edge_pulse_sims.demo.upstream import Upstream
 from edge_pulse_sims.links import FaultyLink
-from edge_pulse_sims.processes import EDGE_PULSE, Child, one_thread
+from edge_pulse_sims.processes import Child, flags, start_command
 
 _POLL_S = 0.05
 # The longest wait for one thing: an update from the learner, or an episode from every robot.
@@ -109,35 +109,33 @@ class DemoRun:
 
     def _start_learner(self) -> Child:
         error = self._plan.action_error
-        options: dict[str, object] = {
-            "fleet": self._fleet,
-            "broker": self._upstream.broker.url,
-            "steps": self._plan.steps,
-            "seed": self._plan.seed,
-            "action-error" if error else "precision": error or self._plan.precision,
-            "history": self._plan.history,
-            "checkpoint": self._folder / "checkpoint.pt",
-        }
-        return self._start("learner", ["train", TASK], options)
+        options = flags(
+            fleet=self._fleet,
+            broker=self._upstream.broker.url,
+            steps=self._plan.steps,
+            seed=self._plan.seed,
+            history=self._plan.history,
+            checkpoint=self._folder / "checkpoint.pt",
+        )
+        options += flags(action_error=error) if error else flags(precision=self._plan.precision)
+        return self._start("learner", "train", TASK, *options)
 
     def _start_robot(self, stack: ExitStack, robot: RobotRecord, seed: int) -> _Robot:
         enroll_device(self._fleet, robot.name, self._folder / robot.name)
         link = stack.enter_context(FaultyLink(*self._upstream.address, robot.profile, seed=seed))
-        options = {
-            "identity": self._folder / robot.name,
-            "broker": self._upstream.url_through(link.port),
-            "robot": f"gym:{TASK}",
-            "speed": self._plan.speed,
-            "swap": "episode",  # So that each return belongs to one version.
-            "seed": seed,
-        }
-        return _Robot(robot, link, stack.enter_context(self._start(robot.name, ["agent"], options)))
+        options = flags(
+            identity=self._folder / robot.name,
+            broker=self._upstream.url_through(link.port),
+            robot=f"gym:{TASK}",
+            speed=self._plan.speed,
+            swap="episode",  # So that each return belongs to one version.
+            seed=seed,
+        )
+        return _Robot(robot, link, stack.enter_context(self._start(robot.name, "agent", *options)))
 
-    def _start(self, name: str, command: list[str], options: dict[str, object]) -> Child:
-        flags = [f"--{option}={value}" for option, value in options.items()]
-        words = [*EDGE_PULSE, *command, *flags, *self._upstream.login_flags, "--json"]
+    def _start(self, name: str, *words: str) -> Child:
         log = self._folder / "logs" / f"{name}.log"
-        return Child(words, log, output=log.with_suffix(".jsonl"), env=one_thread())
+        return start_command(log, *words, *self._upstream.login_flags)
 
     def _run_untrained_policy(self) -> None:
         self._wait_for_learner(lambda: self.record.version > 0)

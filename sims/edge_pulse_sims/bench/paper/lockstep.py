@@ -1,27 +1,22 @@
 """Runs one `train --from-fleet --lockstep` twice: with patches, and with full snapshots alone."""
 
 import hashlib
-import math
-import os
 import sys
-import tempfile
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
 import msgspec
 
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_cloud.training import checkpoints
 from edge_pulse_sims.bench.paper.plan import PaperPlan
 from edge_pulse_sims.brokers import LocalBroker
-from edge_pulse_sims.link_profiles import LinkProfile
+from edge_pulse_sims.link_profiles import CLEAR
 from edge_pulse_sims.links import FaultyLink
-from edge_pulse_sims.processes import Child
+from edge_pulse_sims.processes import EDGE_PULSE, Child, flags, start_command
+from edge_pulse_sims.sites import Site, new_site
 
 _PATCHES, _SNAPSHOTS = WAYS = ("patches, on links that are cut", "full snapshots, on clean links")
-_CLEAR_LINK = LinkProfile("clear", math.inf, math.inf)
 _CUT_EVERY_BYTES = (200_000, 600_000)
 _MOST_S_PER_ROUND = 120
 # The baseline is no feature of the product, so its learner is told that no device holds anything.
@@ -29,8 +24,8 @@ _SNAPSHOTS_ONLY = """
 from edge_pulse.catalogue.releases import Releases
 route = Releases.route
 Releases.route = lambda releases, base, version: route(releases, b"", version)
+import edge_pulse.__main__
 """
-_COMMAND = "import edge_pulse.__main__"
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -43,54 +38,44 @@ class Outcome(msgspec.Struct, frozen=True):
 
 
 def measure(way: str, plan: PaperPlan) -> Outcome:
-    with tempfile.TemporaryDirectory(prefix="edge-pulse-bench-") as scratch:
-        folder = Path(scratch)
-        robots = [f"robot-{number}" for number in range(plan.robots)]
-        agents = _train(way, plan, folder, robots)
+    with new_site(plan.robots, encrypt=True) as site:
+        agents = _train(way, plan, site)
         events = [event for agent in agents for event in agent.events()]
-        model = checkpoints.load(folder / "learner.pt").learner["model"]
+        model = checkpoints.load(site.folder / "learner.pt").learner["model"]
     totals = [event for event in events if event["event"] == "stopped"]
     return Outcome(
         hashlib.sha256(b"".join(model[k].numpy().tobytes() for k in sorted(model))).hexdigest(),
         sum(total["patches"] for total in totals),
         sum(total["snapshots"] for total in totals),
-        sum(event["event"] == "connected" for event in events) - len(robots),
+        sum(event["event"] == "connected" for event in events) - plan.robots,
     )
 
 
-def _train(way: str, plan: PaperPlan, folder: Path, robots: list[str]) -> list[Child]:
+def _train(way: str, plan: PaperPlan, site: Site) -> list[Child]:
+    program = (sys.executable, "-c", _SNAPSHOTS_ONLY) if way == _SNAPSHOTS else EDGE_PULSE
+    cuts = _CUT_EVERY_BYTES if way == _PATCHES else None
     with ExitStack() as stack:
-
-        def start(name: str, *arguments: object) -> Child:
-            code = _SNAPSHOTS_ONLY * (way == _SNAPSHOTS) + _COMMAND
-            command = [sys.executable, "-c", code, *map(str, arguments), "--json"]
-            env = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-            return stack.enter_context(Child(command, folder / f"{name}.log", env=env))
-
-        fleet, agents = folder / "fleet", []
-        init_fleet(fleet, encrypt=True)
-        broker = stack.enter_context(LocalBroker("mosquitto"))
-        for number, robot in enumerate(robots):
-            enroll_device(fleet, robot, folder / robot)
-            cuts = _CUT_EVERY_BYTES if way == _PATCHES else None
-            link = FaultyLink("127.0.0.1", broker.port, _CLEAR_LINK, number, cuts)
-            options = ["--identity", folder / robot, "--broker", stack.enter_context(link).url]
-            options += ["--robot", f"gym:{plan.task}", "--speed", "max", "--explore"]
-            agents.append(start(robot, "agent", *options))
-        settings = {
-            "fleet": fleet,
-            "broker": broker.url,
-            "lockstep": len(robots),
-            "steps": plan.lockstep_rounds * plan.rollout_steps,
-            "seed": plan.seed,
-            "rollout-steps": plan.rollout_steps,
-            "minibatch-size": plan.minibatch_size,
-            "epochs": plan.epochs,
-            "device": "cpu",
-            "checkpoint": folder / "learner.pt",
-        }
-        flags = (f"--{name}={value}" for name, value in settings.items())
-        learner = start("learner", "train", plan.task, "--from-fleet", *flags)
+        enter, agents = stack.enter_context, []
+        broker = enter(LocalBroker("mosquitto"))
+        for number, device in enumerate(site.devices):
+            link = enter(FaultyLink("127.0.0.1", broker.port, CLEAR, number, cuts))
+            options = flags(identity=device, broker=link.url, robot=f"gym:{plan.task}", speed="max")
+            log = device.with_suffix(".log")
+            agents.append(enter(start_command(log, "agent", *options, "--explore")))
+        options = flags(
+            fleet=site.fleet,
+            broker=broker.url,
+            lockstep=plan.robots,
+            steps=plan.lockstep_rounds * plan.rollout_steps,
+            seed=plan.seed,
+            rollout_steps=plan.rollout_steps,
+            minibatch_size=plan.minibatch_size,
+            epochs=plan.epochs,
+            device="cpu",
+            checkpoint=site.folder / "learner.pt",
+        )
+        words = "train", plan.task, "--from-fleet", *options
+        learner = enter(start_command(site.folder / "learner.log", *words, program=program))
         _wait(learner, agents, _MOST_S_PER_ROUND * plan.lockstep_rounds)
     return agents
 

@@ -5,11 +5,9 @@ Payloads are random bytes of the recorded sizes, so the transport can shrink no 
 """
 
 import os
-import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean, median
 
@@ -21,7 +19,6 @@ from edge_pulse import EdgePulseError, Publisher, Subscriber, Uploads
 from edge_pulse.budget import ActionBudget
 from edge_pulse.bundle.experience import Segment, encode_segment
 from edge_pulse.bundle.precision import Precision
-from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_cloud.estimate.baselines import Weights
 from edge_pulse_cloud.learner.batch import Batch
 from edge_pulse_cloud.learner.learner import Learner
@@ -32,6 +29,7 @@ from edge_pulse_sims.bench.plan import BUDGET_LABEL, MAX_ERROR
 from edge_pulse_sims.brokers import LocalBroker
 from edge_pulse_sims.link_profiles import LinkProfile
 from edge_pulse_sims.links import FaultyLink
+from edge_pulse_sims.sites import new_site
 
 _TIMEOUT_S = 120.0
 
@@ -150,7 +148,8 @@ def measure(script: Script, plan: PaperPlan) -> list[Replay]:
         return LinkProfile("throttled", mbit_per_s * 1e6, mbit_per_s * 1e6, plan.link_delay_s)
 
     replays = []
-    with _fleet(plan.robots, profile(max(plan.links_mbit_per_s))) as fleet:
+    with ExitStack() as stack:
+        fleet = _Fleet(stack, plan.robots, profile(max(plan.links_mbit_per_s)))
         fleet.play(script)  # Connecting and the first boot are not counted.
         for mbit_per_s in sorted(plan.links_mbit_per_s, reverse=True):
             for link in fleet.links:
@@ -161,15 +160,14 @@ def measure(script: Script, plan: PaperPlan) -> list[Replay]:
 
 
 class _Fleet:
-    def __init__(
-        self,
-        publisher: Publisher,
-        uploads: Uploads,
-        links: list[FaultyLink],
-        robots: list[Subscriber],
-    ) -> None:
-        self._publisher, self._uploads, self._robots = publisher, uploads, robots
-        self.links = links
+    def __init__(self, stack: ExitStack, size: int, profile: LinkProfile) -> None:
+        enter = stack.enter_context
+        site, broker = enter(new_site(size, encrypt=True)), enter(LocalBroker("mosquitto"))
+        self.links = [enter(FaultyLink("127.0.0.1", broker.port, profile)) for _ in range(size)]
+        self._publisher = enter(Publisher(site.fleet, broker.url))
+        self._uploads = enter(Uploads(site.fleet, broker.url))
+        pairs = zip(site.devices, self.links, strict=True)
+        self._robots = [enter(Subscriber(device, link.url)) for device, link in pairs]
 
     def play(self, script: Script) -> Round:
         payload, experience = os.urandom(script.down_bytes), os.urandom(script.up_bytes)
@@ -205,22 +203,3 @@ class _Fleet:
 
     def _link_bytes(self) -> float:
         return fmean(link.bytes_down + link.bytes_up for link in self.links)
-
-
-@contextmanager
-def _fleet(size: int, profile: LinkProfile) -> Iterator[_Fleet]:
-    with ExitStack() as stack:
-        enter = stack.enter_context
-        scratch = Path(enter(tempfile.TemporaryDirectory(prefix="edge-pulse-bench-")))
-        folder, names = scratch / "fleet", [f"robot-{number}" for number in range(size)]
-        init_fleet(folder, encrypt=True)
-        for name in names:
-            enroll_device(folder, name, scratch / name)
-        broker = enter(LocalBroker("mosquitto"))
-        links = [enter(FaultyLink("127.0.0.1", broker.port, profile)) for _ in names]
-        yield _Fleet(
-            enter(Publisher(folder, broker.url)),
-            enter(Uploads(folder, broker.url)),
-            links,
-            [enter(Subscriber(scratch / n, k.url)) for n, k in zip(names, links, strict=True)],
-        )
