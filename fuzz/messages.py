@@ -31,7 +31,6 @@ from edge_pulse.protocol.messages import (
     join_patches,
 )
 from edge_pulse.protocol.publisher.gatherer import Gatherer
-from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.protocol.reports import (
     Answer,
     EpisodeTotals,
@@ -132,16 +131,7 @@ def sender(_: Path) -> Target:
         with closing(sqlite3.connect(":memory:")) as connection:
             connection.deserialize(stored)
             catalogue = samples.channel_in(Database(connection, "the sample"))
-            machine = Sender(
-                PUBLISHER,
-                CHANNEL,
-                catalogue,
-                samples.report_writer(),
-                Random(0),
-                pushed=None,
-                chunk_bytes=_CHUNK_BYTES,
-            )
-            machine.connected(0.0)
+            machine = samples.sender(catalogue, pushed=None, chunk_bytes=_CHUNK_BYTES)
             actions: list[object] = []
             for now, topic, payload in _conversation(data, DEVICE.signing_key):
                 machine.receive(now, topic, payload)

@@ -1,4 +1,4 @@
-"""Patches against several bases. The first byte of an input picks the base."""
+"""The binary formats: patches, and the segments of experience that a learner takes from robots."""
 
 from pathlib import Path
 
@@ -6,11 +6,13 @@ import ml_dtypes
 import numpy as np
 
 from edge_pulse import codec
+from edge_pulse.bundle.experience import Segment, decode_segment, encode_segment
 from edge_pulse.codec import EMPTY, TensorSet
 from fuzz.samples import MAX_BYTES, Target
 
 
 def patch(_: Path) -> Target:
+    """The first byte of an input picks one of several bases."""
     pairs = [(TensorSet(old), TensorSet(new)) for old, new in _changes()]
     bases = [old for old, _ in pairs]
 
@@ -51,3 +53,19 @@ def _changes():
         old, new = (x.astype(dtype) * dtype(0.0123) for x in (levels, levels + (levels > 9)))
         yield EMPTY, {"w": old}
         yield {"w": old}, {"w": new}
+
+
+def segment(_: Path) -> Target:
+    rows = np.arange(12, dtype=np.float32).reshape(4, 3)
+    seed = Segment(
+        digest="ab" * 32,
+        observations=rows,
+        actions=rows[:, :2],
+        log_probs=-rows[:, 0],
+        rewards=rows[:, 1],
+        terminated=np.arange(4) == 1,
+        truncated=np.arange(4) == 3,
+        final_observations=rows[:2],
+        episode_returns=rows[0, :1],
+    )
+    return Target(decode_segment, [encode_segment(seed)])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -18,6 +18,7 @@ from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.report_writer import ReportWriter
 from edge_pulse.codec import TensorSet
 from edge_pulse.disk import Disk
+from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.protocol.wire import Wire
 from edge_pulse.subscribing.core import SubscriberCore
 from edge_pulse.trust import credentials
@@ -71,9 +72,11 @@ def channel_in(database: Database) -> Channel:
     return Channel(Catalogue(database, lambda: 0.0), CHANNEL)
 
 
-def report_writer() -> ReportWriter:
-    """It is never saved, so it opens no file."""
-    return ReportWriter(Path(), CHANNEL, lambda: 0.0)
+def sender(channel: Channel, **options: Any) -> Sender:
+    reports = ReportWriter(Path(), CHANNEL, lambda: 0.0)  # never saved, so it opens no file
+    machine = Sender(PUBLISHER, CHANNEL, channel, reports, Random(0), **options)
+    machine.connected(0.0)
+    return machine
 
 
 def catalogue_file() -> bytes:

@@ -17,14 +17,13 @@ from edge_pulse.codec import EMPTY, TensorSet
 from edge_pulse.keys.enrolment import enroll_device
 from edge_pulse.keys.folders import load_device, load_publisher
 from edge_pulse.protocol.messages import NO_BASE, Chunk, Head, Status, Transfer
-from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.protocol.wire import Wire
 from edge_pulse.subscribing.records import header_for, whole_records
 from edge_pulse.subscribing.release_store import ReleaseStore, Stored
 from edge_pulse.subscribing.spool import Spool
 from edge_pulse_sims.simulator.disk import SimulatedDisk
 from fuzz import samples
-from fuzz.samples import CHANNEL, DEVICE, FLEET, MAX_BYTES, PUBLISHER, SEPARATOR, Target, content
+from fuzz.samples import CHANNEL, DEVICE, FLEET, MAX_BYTES, SEPARATOR, Target, content
 
 _GOLDEN = Path(__file__).parent.parent / "tests" / "golden" / "folders-v1"
 _KEY_FILES = ("device.key", "fleet.json", "publisher.key", "root.key")
@@ -104,15 +103,7 @@ def catalogue(scratch: Path) -> Target:
     ]
 
     def serve(channel) -> None:
-        sender = Sender(
-            PUBLISHER,
-            CHANNEL,
-            channel,
-            samples.report_writer(),
-            Random(0),
-            pushed=channel.releases.newest(),
-        )
-        sender.connected(0.0)
+        sender = samples.sender(channel, pushed=channel.releases.newest())
         for request in requests:
             sender.receive(0.0, "", request)
             sender.poll(0.0, room=8)

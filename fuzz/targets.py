@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from edge_pulse.errors import EdgePulseError
-from fuzz import experience, files, messages, patches, stores
+from fuzz import files, messages, patches, stores
 from fuzz.samples import Target
 
 TARGETS = {
@@ -12,7 +12,7 @@ TARGETS = {
     "receiver": messages.receiver,
     "sender": messages.sender,
     "gatherer": messages.gatherer,
-    "segment": experience.segment,
+    "segment": patches.segment,
     "records": stores.records,
     "keys": stores.keys,
     "catalogue": stores.catalogue,

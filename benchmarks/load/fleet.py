@@ -1,18 +1,20 @@
 """Takes one fleet through first boots, a stream of releases, bare messages and a rotation."""
 
+import multiprocessing
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any, Self
 
 import psutil
 
 from benchmarks.load.devices import Record, Swarm
-from benchmarks.load.processes import Remote, cpu_s
 from benchmarks.load.publisher import MeteredPublisher, Meters
-from benchmarks.rig import last_reports, require, wait_for
+from benchmarks.rig import CheckFailed, last_reports, require, wait_for
 from edge_pulse.catalogue.reports import LastReport
 from edge_pulse.catalogue.schema import REPORTS
 from edge_pulse.keys.rotation import rotate_keys
@@ -20,6 +22,7 @@ from edge_pulse_sims.brokers import LocalBroker
 from edge_pulse_sims.sites import new_site
 
 _wait_for = partial(wait_for, poll_s=0.1)  # seldom, since asking costs CPU that is measured
+_REPLY_TIMEOUT_S = 120
 
 
 @dataclass(frozen=True)
@@ -76,15 +79,15 @@ class _Run:
         broker = stack.enter_context(LocalBroker("mosquitto"))
         children = [child for child in psutil.Process().children() if child not in others]
         self._publisher = stack.enter_context(
-            Remote(MeteredPublisher, self._fleet, "127.0.0.1", broker.port, releases)
+            _Remote(MeteredPublisher, self._fleet, "127.0.0.1", broker.port, releases)
         )
         self._parties = {"broker": children, "publisher": [self._publisher.process]}
-        self._swarms: list[Remote] = []
+        self._swarms: list[_Remote] = []
         kinds = {"appliers": folders[: shape.appliers], "verifiers": folders[shape.appliers :]}
         for kind, group in kinds.items():
             parts = filter(None, (group[i :: shape.processes] for i in range(shape.processes)))
             swarms = [
-                stack.enter_context(Remote(Swarm, part, broker.url, kind == "appliers"))
+                stack.enter_context(_Remote(Swarm, part, broker.url, kind == "appliers"))
                 for part in parts
             ]
             self._swarms += swarms
@@ -153,7 +156,7 @@ class _Run:
         self.outcome.phases[name] = phase
 
     def _cpu_s(self) -> dict[str, float]:
-        return {party: sum(map(cpu_s, processes)) for party, processes in self._parties.items()}
+        return {party: sum(map(_used_cpu_s, group)) for party, group in self._parties.items()}
 
     def _wait_until_held(self, epoch: int, version: int) -> None:
         what = f"every device to hold version {version} of epoch {epoch}"
@@ -167,3 +170,53 @@ class _Run:
         """Replies that are still queued belong to this phase's bytes."""
         what = "the publisher to send its last replies"
         _wait_for(lambda: self._publisher.call("quiet_for_s") > self._shape.period_s, what)
+
+
+class _Remote:
+    """Keeps `make(*args)` in a process of its own, which ends when its parent does.
+
+    The object has `close()`, and `work_until_readable(pipe)` for idle time.
+    """
+
+    def __init__(self, make: Callable[..., Any], *args: object) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, far_end = context.Pipe()
+        self._child = context.Process(target=_serve, args=(far_end, make, args), daemon=True)
+        self._child.start()
+        far_end.close()
+        self.process = psutil.Process(self._child.pid)
+
+    def ask(self, method: str, *args: object) -> None:
+        self._pipe.send((method, args))
+
+    def reply(self) -> Any:
+        require(self._pipe.poll(_REPLY_TIMEOUT_S), "a process of the benchmark does not answer")
+        try:
+            return self._pipe.recv()
+        except (EOFError, ConnectionError) as error:
+            raise CheckFailed("a process of the benchmark has ended; see above") from error
+
+    def call(self, method: str, *args: object) -> Any:
+        self.ask(method, *args)
+        return self.reply()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pipe.close()
+        self._child.join(15)
+        self._child.kill()
+
+
+def _used_cpu_s(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+def _serve(pipe: Connection, make: Callable[..., Any], args: tuple[object, ...]) -> None:
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt), closing(make(*args)) as held:
+        while True:
+            held.work_until_readable(pipe)
+            method, arguments = pipe.recv()
+            pipe.send(getattr(held, method)(*arguments))

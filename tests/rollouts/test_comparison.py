@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.rollout_odds import measured_episodes, play
+from benchmarks.rollout import measured_episodes, play
 from edge_pulse.rollouts.comparison import Baseline, Sample, log_odds_needed
 
 NEEDED = log_odds_needed(0.999)

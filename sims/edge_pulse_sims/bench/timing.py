@@ -18,7 +18,6 @@ import msgspec
 import torch
 
 from edge_pulse import EdgePulseError, apply_patch, encode_patch
-from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.estimate import baselines
 from edge_pulse_cloud.estimate.baselines import (
     Weights,
