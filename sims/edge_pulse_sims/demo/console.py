@@ -9,8 +9,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from edge_pulse_sims.demo.record import RobotRecord, RunRecord
-from edge_pulse_sims.demo.wording import formats, size, verdict, whole
+from edge_pulse_sims.demo.record import RobotRecord, RunRecord, size, whole
 
 _REDRAW_EVERY_S = 0.25
 _LINE_EVERY_S = 5.0
@@ -60,9 +59,9 @@ def summary(record: RunRecord) -> str:
         lines += ["", f"Mean bytes per update, over {len(record.costs)} updates:"]
         lines += [
             f"  {name:<42}{byte_count:>9,}  {byte_count / cost.patch:.1f}x"
-            for name, byte_count in formats(cost, record.plan)
+            for name, byte_count in cost.by_format(record.plan)
         ]
-    return "\n".join([*lines, "", verdict(record)])
+    return "\n".join([*lines, "", record.verdict])
 
 
 def _heading(record: RunRecord) -> str:

@@ -1,4 +1,4 @@
-"""What happened in a run, as its processes reported it. Times are seconds from its start."""
+"""What happened in a run, for the terminal and the report. Times are seconds from its start."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -37,6 +37,17 @@ class Cost(NamedTuple):
     compressed_snapshot: int
     dense: int
     dense_float32: int
+
+    def by_format(self, plan: Plan) -> list[tuple[str, int]]:
+        """Each format's name, with its precision, and its bytes. The patch comes first."""
+        rows = [
+            (f"edge-pulse patch, {plan.published_as}", self.patch),
+            (f"PULSE paper's format, {plan.published_as}", self.pulse),
+            (f"compressed snapshot, {plan.published_as}", self.compressed_snapshot),
+        ]
+        if plan.precision != "exact":
+            rows.append((f"raw snapshot, {plan.precision}", self.dense))
+        return [*rows, ("raw snapshot, float32", self.dense_float32)]
 
 
 @dataclass
@@ -125,6 +136,15 @@ class RunRecord:
             return None
         return Cost(*(round(sum(sizes) / len(sizes)) for sizes in zip(*self.costs, strict=True)))
 
+    @property
+    def verdict(self) -> str:
+        if names := ", ".join(robot.name for robot in self.differing):
+            return f"FAILED: the learner's last release, version {self.version}, is not on {names}."
+        return (
+            f"All {len(self.robots)} robots hold version {self.version}, "
+            "bit for bit as the learner published it."
+        )
+
     def note_learner_event(self, event: Event, at_s: float) -> None:
         if event["event"] == "update":
             self.updates.append(
@@ -137,3 +157,11 @@ class RunRecord:
                     event["patch_bytes"],
                 )
             )
+
+
+def size(byte_count: float) -> str:
+    return f"{byte_count / 1e6:.1f} MB" if byte_count >= 1e6 else f"{byte_count / 1e3:.1f} kB"
+
+
+def whole(number: float | None) -> str:
+    return "-" if number is None else f"{round(number):,}"

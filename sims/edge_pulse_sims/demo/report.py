@@ -8,8 +8,7 @@ from importlib.resources import files
 from typing import NamedTuple
 
 from edge_pulse_sims.demo.plan import TASK
-from edge_pulse_sims.demo.record import RobotRecord, RunRecord
-from edge_pulse_sims.demo.wording import formats, rate, size, verdict, whole
+from edge_pulse_sims.demo.record import RobotRecord, RunRecord, size, whole
 
 _CONTENT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; media-src data:"
 Point = tuple[float, float]
@@ -107,7 +106,7 @@ def render_report(record: RunRecord, clips: Sequence[Clip] = ()) -> str:
 <title>edge-pulse demo</title>
 <style>{style}</style>
 <h1>edge-pulse demo</h1>
-<p class="verdict {"bad" if record.differing else "good"}">{escape(verdict(record))}</p>
+<p class="verdict {"bad" if record.differing else "good"}">{escape(record.verdict)}</p>
 <p class="note">PPO trained {TASK} for {record.step:,} steps with seed {plan.seed}. Its releases
 were signed, encrypted and sent through {escape(record.broker)}. The run took
 {record.elapsed_s:.0f} s. The last release's digest begins
@@ -219,7 +218,7 @@ def _costs(record: RunRecord) -> str:
             size(byte_count * len(record.costs)),
             f'<div class="bar" style="width:{100 * byte_count / max(cost):.1f}%"></div>',
         ]
-        for name, byte_count in formats(cost, record.plan)
+        for name, byte_count in cost.by_format(record.plan)
     ]
     rounding = (
         ""
@@ -238,7 +237,7 @@ def _links(record: RunRecord) -> str:
     rows = [
         [
             _label(index, robot),
-            rate(robot.profile.down_bits_per_s),
+            _rate(robot.profile.down_bits_per_s),
             f"{robot.profile.delay_s * 1000:g} ms",
             str(len(robot.outages)),
             f"{sum(outage.end_s - outage.start_s for outage in robot.outages):.0f} s",
@@ -252,6 +251,10 @@ def _links(record: RunRecord) -> str:
     return f"""<h2>Links</h2>
 <p class="note">Bytes are counted by each link, and include MQTT, signatures and retries.</p>
 {_table([*titles, "received", "sent"], rows)}"""
+
+
+def _rate(bits_per_s: float) -> str:
+    return f"{bits_per_s / 1e6:g} Mbit/s" if bits_per_s >= 1e6 else f"{bits_per_s / 1e3:g} kbit/s"
 
 
 def _ticks(low: float, high: float) -> range:

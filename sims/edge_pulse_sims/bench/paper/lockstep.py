@@ -2,12 +2,10 @@
 
 import hashlib
 import sys
-import time
 from contextlib import ExitStack
 
 import msgspec
 
-from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.training import checkpoints
 from edge_pulse_sims.bench.paper.plan import PaperPlan
 from edge_pulse_sims.brokers import LocalBroker
@@ -76,16 +74,12 @@ def _train(way: str, plan: PaperPlan, site: Site) -> list[Child]:
         )
         words = "train", plan.task, "--from-fleet", *options
         learner = enter(start_command(site.folder / "learner.log", *words, program=program))
-        _wait(learner, agents, _MOST_S_PER_ROUND * plan.lockstep_rounds)
+
+        def has_finished() -> bool:
+            for agent in agents:
+                if agent.exit_code is not None and learner.exit_code != 0:
+                    raise agent.failure()
+            return learner.exit_code == 0
+
+        learner.wait(has_finished, _MOST_S_PER_ROUND * plan.lockstep_rounds, "finish")
     return agents
-
-
-def _wait(learner: Child, agents: list[Child], timeout_s: float) -> None:
-    ends_s = time.monotonic() + timeout_s
-    while learner.exit_code != 0:
-        for child in (learner, *agents):
-            if child.exit_code is not None and learner.exit_code != 0:
-                raise EdgePulseError(f"a process of the lockstep run failed:\n{child.log_tail()}")
-        if time.monotonic() > ends_s:
-            raise EdgePulseError(f"the lockstep run did not finish:\n{learner.log_tail()}")
-        time.sleep(0.1)

@@ -6,14 +6,7 @@ from pathlib import Path
 
 from edge_pulse_sims.bench import folder, language_model, timing
 from edge_pulse_sims.bench.folder import OutputFolder
-from edge_pulse_sims.bench.paper import (
-    lockstep,
-    plots,
-    seven_billion,
-    sparsity,
-    tables,
-    utilisation,
-)
+from edge_pulse_sims.bench.paper import figures, lockstep, seven_billion, sparsity, utilisation
 from edge_pulse_sims.bench.paper.plan import (
     ALGORITHMS,
     FORMATS,
@@ -46,21 +39,21 @@ class PaperStages(OutputFolder[PaperPlan]):
         replays = self._utilisation(costs)
         return Report(
             {
-                "Sparsity by rate and precision": tables.by_precision(rates),
+                "Sparsity by rate and precision": figures.by_precision(rates),
                 "Sparsity over steps": "![Changed weights against steps](plots/sparsity.svg)",
-                "Points of the sparsity plot": tables.by_gap(rates),
-                "Sparsity by size": tables.by_width(sizes),
-                "Sparsity by delay": tables.by_delay(delays),
-                "Learning by rate": tables.learning(self._learning(), rates),
-                "Patches against snapshots": tables.lockstep(self._lockstep()),
-                "Costs of a round": tables.round_costs(costs),
+                "Points of the sparsity plot": figures.by_gap(rates),
+                "Sparsity by size": figures.by_width(sizes),
+                "Sparsity by delay": figures.by_delay(delays),
+                "Learning by rate": figures.learning(self._learning(), rates),
+                "Patches against snapshots": figures.lockstep(self._lockstep()),
+                "Costs of a round": figures.round_costs(costs),
                 "Utilisation against bandwidth": "![Utilisation](plots/utilisation.svg)",
-                "Utilisation": tables.utilisation(replays),
-                "The 7B model": tables.seven_billion(syncs),
+                "Utilisation": figures.utilisation(replays),
+                "The 7B model": figures.seven_billion(syncs),
             },
             {
-                "plots/sparsity.svg": plots.sparsity_plot(rates),
-                "plots/utilisation.svg": plots.utilisation_plot(replays),
+                "plots/sparsity.svg": figures.sparsity_plot(rates),
+                "plots/utilisation.svg": figures.utilisation_plot(replays),
             },
         )
 

@@ -1,18 +1,23 @@
-"""The results as Markdown tables."""
+"""The results as Markdown tables and SVG plots."""
 
 from collections.abc import Iterable, Mapping
 from statistics import fmean
 
+from matplotlib.axes import Axes
+
 from edge_pulse_sims.bench.paper.lockstep import Outcome
-from edge_pulse_sims.bench.paper.plan import GAPS, PPO, PRECISIONS, rate_label
+from edge_pulse_sims.bench.paper.plan import ALGORITHMS, GAPS, PPO, PRECISIONS, rate_label
 from edge_pulse_sims.bench.paper.seven_billion import Sync
 from edge_pulse_sims.bench.paper.sparsity import Counts, Run, Sparsity
 from edge_pulse_sims.bench.paper.utilisation import Replay, Replays, Scripts
+from edge_pulse_sims.bench.plots import panels
 from edge_pulse_sims.bench.results import interval
 from edge_pulse_sims.bench.tables import duration, figure, table, whole
 
 _CLAIM_PERCENT = 99
 _GBIT_PER_S = (0.2, 20)
+_COLOURS = ("#666666", "#d55e00", "#0072b2", "#009e73")
+_MARKERS = "s^oD"
 
 
 def by_precision(runs: Mapping[Run, Sparsity]) -> str:
@@ -146,3 +151,40 @@ def _share(counts: Counts | None, precision: str) -> str:
         return ""
     percent = counts.percent(precision)
     return f"**{percent:.2f}**" if percent >= _CLAIM_PERCENT else f"{percent:.2f}"
+
+
+def sparsity_plot(runs: Mapping[Run, Sparsity]) -> bytes:
+    def draw(axes: Axes, algorithm: str) -> None:
+        own = (item for item in runs.items() if item[0].algorithm == algorithm)
+        for index, (run, sparsity) in enumerate(own):
+            changed = [100 - counts.percent("BF16") for counts in sparsity.by_gap.values()]
+            _line(axes, list(sparsity.by_gap), changed, index, f"rate {rate_label(run.rate)}")
+        axes.axhline(1, color="black", linestyle=":", label="99% unchanged")
+        axes.set(title=algorithm, xlabel="optimiser steps apart", yscale="log")
+        axes.set_xticks(GAPS, map(str, GAPS))
+        axes.set_yticks((0.1, 1, 10, 100), ("0.1", "1", "10", "100"))
+
+    return panels(ALGORITHMS, draw, "BF16 weights changed, %", height=3.5)
+
+
+def utilisation_plot(replays: Replays) -> bytes:
+    def draw(axes: Axes, copy: str) -> None:
+        for index, (name, series) in enumerate(replays[copy].items()):
+            rates = [replay.mbit_per_s for replay in series]
+            _line(axes, rates, [r.percent(with_uplink=True) for r in series], index, name)
+            _line(axes, rates, [r.percent(with_uplink=False) for r in series], index, None)
+        axes.plot([], [], "--", color="black", linewidth=0.8, label="without the uplink's wait")
+        title = copy if copy == "exact" else f"{copy} (rounded)"
+        axes.set(title=title, xlabel="each robot's link, Mbit/s", ylim=(0, 100))
+        axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
+
+    return panels(replays, draw, "learner utilisation, %", height=3.5)
+
+
+def _line(axes: Axes, xs: list[float], ys: list[float], index: int, label: str | None) -> None:
+    """Without a label it is the dashed twin of the line with the same index."""
+    colour, marker = _COLOURS[index % len(_COLOURS)], _MARKERS[index % len(_MARKERS)]
+    if label:
+        axes.plot(xs, ys, marker=marker, color=colour, label=label, markersize=4)
+    else:
+        axes.plot(xs, ys, "--", color=colour, linewidth=0.8)
