@@ -1,25 +1,28 @@
 """Takes one fleet through first boots, a stream of releases, bare messages and a rotation."""
 
+import multiprocessing
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any, Self
 
 import psutil
 
 from benchmarks.load.devices import Record, Swarm
-from benchmarks.load.processes import Remote, cpu_s
 from benchmarks.load.publisher import MeteredPublisher, Meters
-from benchmarks.rig import last_reports, require
+from benchmarks.rig import CheckFailed, last_reports, require, wait_for
 from edge_pulse.catalogue.reports import LastReport
 from edge_pulse.catalogue.schema import REPORTS
-from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse.keys.rotation import rotate_keys
 from edge_pulse_sims.brokers import LocalBroker
+from edge_pulse_sims.sites import new_site
 
-_TIMEOUT_S = 120
+_wait_for = partial(wait_for, poll_s=0.1)  # seldom, since asking costs CPU that is measured
+_REPLY_TIMEOUT_S = 120
 
 
 @dataclass(frozen=True)
@@ -69,26 +72,22 @@ def measure(shape: Shape, releases: Path, rotates: bool) -> Outcome:
 class _Run:
     def __init__(self, shape: Shape, releases: Path, stack: ExitStack) -> None:
         self._shape, self.outcome = shape, Outcome(shape)
-        scratch = Path(stack.enter_context(TemporaryDirectory(prefix="edge-pulse-load-")))
-        self._fleet = scratch / "fleet"
-        init_fleet(self._fleet, encrypt=True)
-        folders = [scratch / f"robot-{index:04d}" for index in range(shape.devices)]
-        for folder in folders:
-            enroll_device(self._fleet, folder.name, folder)
+        site = stack.enter_context(new_site(shape.devices, "robot-{:04d}", encrypt=True))
+        self._fleet, folders = site.fleet, site.devices
 
         others = psutil.Process().children()
         broker = stack.enter_context(LocalBroker("mosquitto"))
         children = [child for child in psutil.Process().children() if child not in others]
         self._publisher = stack.enter_context(
-            Remote(MeteredPublisher, self._fleet, "127.0.0.1", broker.port, releases)
+            _Remote(MeteredPublisher, self._fleet, "127.0.0.1", broker.port, releases)
         )
         self._parties = {"broker": children, "publisher": [self._publisher.process]}
-        self._swarms: list[Remote] = []
+        self._swarms: list[_Remote] = []
         kinds = {"appliers": folders[: shape.appliers], "verifiers": folders[shape.appliers :]}
         for kind, group in kinds.items():
             parts = filter(None, (group[i :: shape.processes] for i in range(shape.processes)))
             swarms = [
-                stack.enter_context(Remote(Swarm, part, broker.url, kind == "appliers"))
+                stack.enter_context(_Remote(Swarm, part, broker.url, kind == "appliers"))
                 for part in parts
             ]
             self._swarms += swarms
@@ -157,28 +156,67 @@ class _Run:
         self.outcome.phases[name] = phase
 
     def _cpu_s(self) -> dict[str, float]:
-        return {party: sum(map(cpu_s, processes)) for party, processes in self._parties.items()}
+        return {party: sum(map(_used_cpu_s, group)) for party, group in self._parties.items()}
 
     def _wait_until_held(self, epoch: int, version: int) -> None:
-        for _ in _until_timeout(f"every device to hold version {version} of epoch {epoch}"):
-            if not any(self.ask_swarms("count_behind", (epoch, version))):
-                return
+        what = f"every device to hold version {version} of epoch {epoch}"
+        _wait_for(lambda: not any(self.ask_swarms("count_behind", (epoch, version))), what)
 
     def _wait_until_reported(self, condition: Callable[[LastReport], bool]) -> None:
-        for _ in _until_timeout("every device's report"):
-            if sum(map(condition, last_reports(self._fleet))) == self._shape.devices:
-                return
+        what, devices = "every device's report", self._shape.devices
+        _wait_for(lambda: sum(map(condition, last_reports(self._fleet))) == devices, what)
 
     def _wait_until_quiet(self) -> None:
         """Replies that are still queued belong to this phase's bytes."""
-        for _ in _until_timeout("the publisher to send its last replies"):
-            if self._publisher.call("quiet_for_s") > self._shape.period_s:
-                return
+        what = "the publisher to send its last replies"
+        _wait_for(lambda: self._publisher.call("quiet_for_s") > self._shape.period_s, what)
 
 
-def _until_timeout(what: str) -> Iterator[None]:
-    give_up_at = time.monotonic() + _TIMEOUT_S
-    while True:
-        yield
-        require(time.monotonic() < give_up_at, f"waited {_TIMEOUT_S} s for {what}")
-        time.sleep(0.1)
+class _Remote:
+    """Keeps `make(*args)` in a process of its own, which ends when its parent does.
+
+    The object has `close()`, and `work_until_readable(pipe)` for idle time.
+    """
+
+    def __init__(self, make: Callable[..., Any], *args: object) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, far_end = context.Pipe()
+        self._child = context.Process(target=_serve, args=(far_end, make, args), daemon=True)
+        self._child.start()
+        far_end.close()
+        self.process = psutil.Process(self._child.pid)
+
+    def ask(self, method: str, *args: object) -> None:
+        self._pipe.send((method, args))
+
+    def reply(self) -> Any:
+        require(self._pipe.poll(_REPLY_TIMEOUT_S), "a process of the benchmark does not answer")
+        try:
+            return self._pipe.recv()
+        except (EOFError, ConnectionError) as error:
+            raise CheckFailed("a process of the benchmark has ended; see above") from error
+
+    def call(self, method: str, *args: object) -> Any:
+        self.ask(method, *args)
+        return self.reply()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pipe.close()
+        self._child.join(15)
+        self._child.kill()
+
+
+def _used_cpu_s(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+def _serve(pipe: Connection, make: Callable[..., Any], args: tuple[object, ...]) -> None:
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt), closing(make(*args)) as held:
+        while True:
+            held.work_until_readable(pipe)
+            method, arguments = pipe.recv()
+            pipe.send(getattr(held, method)(*arguments))

@@ -4,18 +4,9 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
-from edge_pulse_sims.bench import language_model, results, timing
+from edge_pulse_sims.bench import folder, language_model, timing
 from edge_pulse_sims.bench.folder import OutputFolder
-from edge_pulse_sims.bench.paper import (
-    learning,
-    lockstep,
-    plots,
-    scripts,
-    seven_billion,
-    sparsity,
-    tables,
-    utilisation,
-)
+from edge_pulse_sims.bench.paper import figures, lockstep, seven_billion, sparsity, utilisation
 from edge_pulse_sims.bench.paper.plan import (
     ALGORITHMS,
     FORMATS,
@@ -30,11 +21,7 @@ from edge_pulse_sims.bench.report import Report
 from edge_pulse_sims.bench.results import Workload
 
 
-class PaperStages(OutputFolder):
-    def __init__(self, plan: PaperPlan, folder: Path) -> None:
-        super().__init__(folder, plan)
-        self._plan = plan
-
+class PaperStages(OutputFolder[PaperPlan]):
     def run(self, model: str | None) -> Report:
         plan = self._plan
         # The model comes first, since its download is the likeliest thing to fail.
@@ -52,21 +39,21 @@ class PaperStages(OutputFolder):
         replays = self._utilisation(costs)
         return Report(
             {
-                "Sparsity by rate and precision": tables.by_precision(rates),
+                "Sparsity by rate and precision": figures.by_precision(rates),
                 "Sparsity over steps": "![Changed weights against steps](plots/sparsity.svg)",
-                "Points of the sparsity plot": tables.by_gap(rates),
-                "Sparsity by size": tables.by_width(sizes),
-                "Sparsity by delay": tables.by_delay(delays),
-                "Learning by rate": tables.learning(self._learning(), rates),
-                "Patches against snapshots": tables.lockstep(self._lockstep()),
-                "Costs of a round": tables.round_costs(costs),
+                "Points of the sparsity plot": figures.by_gap(rates),
+                "Sparsity by size": figures.by_width(sizes),
+                "Sparsity by delay": figures.by_delay(delays),
+                "Learning by rate": figures.learning(self._learning(), rates),
+                "Patches against snapshots": figures.lockstep(self._lockstep()),
+                "Costs of a round": figures.round_costs(costs),
                 "Utilisation against bandwidth": "![Utilisation](plots/utilisation.svg)",
-                "Utilisation": tables.utilisation(replays),
-                "The 7B model": tables.seven_billion(syncs),
+                "Utilisation": figures.utilisation(replays),
+                "The 7B model": figures.seven_billion(syncs),
             },
             {
-                "plots/sparsity.svg": plots.sparsity_plot(rates),
-                "plots/utilisation.svg": plots.utilisation_plot(replays),
+                "plots/sparsity.svg": figures.sparsity_plot(rates),
+                "plots/utilisation.svg": figures.utilisation_plot(replays),
             },
         )
 
@@ -82,7 +69,7 @@ class PaperStages(OutputFolder):
 
     def _learning(self) -> dict[float, list[float]]:
         def measure(rate: float) -> list[float]:
-            return learning.measure(rate, self._start(PPO, self._plan.width), self._plan)
+            return sparsity.returns_at(rate, self._start(PPO, self._plan.width), self._plan)
 
         # At rate 0 only the observation normaliser moves, which by itself changes the return.
         return {
@@ -98,11 +85,11 @@ class PaperStages(OutputFolder):
             for name in lockstep.WAYS
         }
 
-    def _round_costs(self) -> scripts.Scripts:
-        record = partial(scripts.record, self._start(PPO, self._plan.width), self._plan)
-        return results.load(self.recorded("rounds", ".json", record), scripts.Scripts)
+    def _round_costs(self) -> utilisation.Scripts:
+        record = partial(utilisation.record, self._start(PPO, self._plan.width), self._plan)
+        return folder.load(self.recorded("rounds", ".json", record), utilisation.Scripts)
 
-    def _utilisation(self, costs: scripts.Scripts) -> utilisation.Replays:
+    def _utilisation(self, costs: utilisation.Scripts) -> utilisation.Replays:
         return {
             copy: {
                 name: self.measured(
