@@ -3,10 +3,13 @@
 import errno
 import fcntl
 import os
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, Protocol
 from weakref import WeakSet
+
+_LOCK_TRIES = 100
 
 
 class Disk(Protocol):
@@ -77,9 +80,14 @@ class FileLock:
 
     def acquire(self, holder: str = "") -> bool:
         """Take the lock if it is free, leaving `holder` for those who find it taken."""
-        try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        for _ in range(_LOCK_TRIES):
+            if self._take(fcntl.LOCK_EX):
+                break
+            if not self._take(fcntl.LOCK_SH):
+                return False
+            self.release()  # it is only being looked at, which takes a moment
+            time.sleep(0.001)
+        else:
             return False
         with suppress(OSError):  # a full disk must not stop the holder
             self._file.truncate(0)
@@ -95,6 +103,13 @@ class FileLock:
 
     def close(self) -> None:
         self._file.close()
+
+    def _take(self, kind: int) -> bool:
+        try:
+            fcntl.flock(self._file, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
 
     @classmethod
     def close_all(cls) -> None:

@@ -17,6 +17,7 @@ class Worker:
     def __init__(self, name: str, turn: Callable[[], None]) -> None:
         self._turn = turn
         self.stopping = threading.Event()
+        self.failures = 0
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def start(self) -> None:
@@ -34,12 +35,13 @@ class Worker:
         while not self.stopping.is_set():
             try:
                 self._turn()
+                continue
             except (EdgePulseError, OSError) as error:
                 if message := repeats.wording(time.monotonic(), str(error)):
                     emit("store_error", message, logging.ERROR)
-                self.stopping.wait(_RETRY_S)
             except Exception as error:
                 problem = f"unexpected error in {self._thread.name}: {error!r}"
                 if message := repeats.wording(time.monotonic(), problem):
                     logger.exception("%s", message)
-                self.stopping.wait(_RETRY_S)
+            self.failures += 1
+            self.stopping.wait(_RETRY_S)

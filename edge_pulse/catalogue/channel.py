@@ -12,7 +12,7 @@ from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.catalogue import Catalogue
 from edge_pulse.catalogue.releases import Releases
 from edge_pulse.catalogue.rollouts import Rollouts
-from edge_pulse.catalogue.schema import MIGRATE_ROLLBACKS
+from edge_pulse.catalogue.schema import ADD_ROLLBACKS, MIGRATE_ROLLBACKS
 from edge_pulse.catalogue.versions import Content, Versions
 from edge_pulse.errors import EdgePulseError, StoreError
 from edge_pulse.protocol.publisher.plan import Assignment, Entry, Plan, Route
@@ -209,12 +209,16 @@ class Channel:
 
     def rollbacks(self) -> list[Rollback]:
         """Those of the whole channel, latest first. Call it within a `change`."""
-        self._db.run(MIGRATE_ROLLBACKS, self.name)
+        self._migrate_rollbacks()
         query = "SELECT from_version, to_version FROM rollbacks WHERE channel = ? ORDER BY id DESC"
         return self._db.rows(Rollback, query, self.name)
 
     def note_rollback(self, rollback: Rollback, who: str, detail: str) -> None:
-        self._db.run(MIGRATE_ROLLBACKS, self.name)
+        self._migrate_rollbacks()
         entry_id = self.audit(who, "rollback", "", rollback.to_version, detail)
         self._db.run("INSERT INTO rollbacks VALUES (?, ?, ?, ?)", entry_id, self.name, *rollback)
         self._db.keep_last(MAX_ROLLBACKS, "rollbacks", "channel = ?", self.name)
+
+    def _migrate_rollbacks(self) -> None:
+        self._db.run(ADD_ROLLBACKS)
+        self._db.run(MIGRATE_ROLLBACKS, self.name)

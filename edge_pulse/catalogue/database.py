@@ -186,13 +186,7 @@ class Database:
         if not 0 <= found <= len(migrations):
             raise StoreError(f"{self._name} has format {found}; upgrade edge-pulse to read it")
         statements = [statement for migration in migrations[found:] for statement in migration]
-        if statements:
-            statements.append(f"PRAGMA user_version = {len(migrations)}")
-        return statements + [
-            f"CREATE TABLE {table} ({columns})"
-            for table, columns in self._schema.additions
-            if not self.exists("sqlite_master WHERE name = ?", table)
-        ]
+        return [*statements, f"PRAGMA user_version = {len(migrations)}"] if statements else []
 
 
 OpenDatabase = Callable[[Path, Schema], Database]

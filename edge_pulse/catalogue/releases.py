@@ -7,6 +7,7 @@ from typing import NamedTuple
 from edge_pulse import codec
 from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.schema import ADD_RETENTION
 from edge_pulse.catalogue.versions import Content, Publication, Versions
 from edge_pulse.codec import EMPTY, TensorSet
 from edge_pulse.errors import PatchError, StoreError
@@ -48,16 +49,13 @@ class Releases:
         self._versions, self._wall_clock = Versions(database, channel), wall_clock
 
     def retention(self) -> Retention:
-        query = (
-            "SELECT coalesce(releases, ?), coalesce(max_bytes, ?) FROM retention WHERE channel = ?"
-        )
-        found = self._db.rows(Retention, query, *DEFAULT_RETENTION, self._channel)
-        return found[0] if found else DEFAULT_RETENTION
+        return self._stored_retention() or DEFAULT_RETENTION
 
     def retain(self, releases: int | None, max_bytes: int | None) -> None:
         """Set the channel's retention for every publisher. None leaves a bound as it is."""
         for column, value in zip(Retention._fields, (releases, max_bytes), strict=True):
             if value and (value := min(value, _ANY_SIZE)) != getattr(self.retention(), column):
+                self._db.run(ADD_RETENTION)
                 self._db.run(
                     f"INSERT INTO retention (channel, {column}) VALUES (?1, ?2) "
                     f"ON CONFLICT (channel) DO UPDATE SET {column} = ?2",
@@ -160,8 +158,8 @@ class Releases:
         return Route(base, digest, [self._blob(row.version, "patch") for row in steps])
 
     def _add(self, content: TensorSet, who: str) -> Entry:
-        rows, retention, digest = self._rows(), self.retention(), content.digest
-        blobs = {}
+        rows, digest, blobs = self._rows(), content.digest, {}
+        retention = self._stored_retention() or self._inherited_retention(rows)
         if rows:
             base = rows[-1].digest
             if patch := self._db.unlocked((base, digest), lambda: self._patch(base, content)):
@@ -189,6 +187,22 @@ class Releases:
         )
         self._cache.put(content, is_newest=True)
         return row.entry
+
+    def _stored_retention(self) -> Retention | None:
+        if not self._db.exists("sqlite_master WHERE name = 'retention'"):
+            return None
+        query = (
+            "SELECT coalesce(releases, ?), coalesce(max_bytes, ?) FROM retention WHERE channel = ?"
+        )
+        return next(iter(self._db.rows(Retention, query, *DEFAULT_RETENTION, self._channel)), None)
+
+    def _inherited_retention(self, rows: list[_Row]) -> Retention:
+        """Release 0.1.0 stored none, but a history beyond the default shows that one was given."""
+        size = sum((row.patch_bytes or 0) + (row.snapshot_bytes or 0) for row in rows)
+        is_long = len(rows) > DEFAULT_RETENTION.releases + MAX_REPLAY
+        is_large = size > DEFAULT_RETENTION.max_bytes and any(r.snapshot_bytes for r in rows[1:])
+        self.retain(len(rows) if is_long else None, size if is_large else None)
+        return self.retention()
 
     def _patch(self, base: bytes, content: TensorSet) -> bytes | None:
         try:

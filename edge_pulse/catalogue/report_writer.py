@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,6 +58,7 @@ class ReportWriter:
         open_database: OpenDatabase = Database.open,
     ) -> None:
         self._path, self._channel = fleet_folder / REPORTS.file, channel
+        self._aside = fleet_folder / f"{REPORTS.file}.damaged"
         self._wall_clock, self._open_database = wall_clock, open_database
         self._database: Database | None = None
         self._inode: int | None = None
@@ -67,6 +69,13 @@ class ReportWriter:
     @property
     def has_unsaved(self) -> bool:
         return bool(self._unsaved) or self._database is None
+
+    @property
+    def lost_at(self) -> float:
+        """When a damaged file was last set aside, by any process."""
+        with suppress(OSError):
+            return self._aside.stat().st_mtime
+        return -inf
 
     def cursor(self, device: str) -> Cursor | None:
         return self._known[device].cursor if device in self._known else None
@@ -163,10 +172,10 @@ class ReportWriter:
         try:
             yield self._database or self._open()
         except DamageError as error:
-            aside = self._set_aside()
+            self._set_aside()
             raise SetAside(
-                f"{self._path} was damaged ({error.__cause__}), and is now {aside.name}; devices "
-                "will report again, but their earlier events and returns are lost"
+                f"{self._path} was damaged ({error.__cause__}), and is now {self._aside.name}; "
+                "devices will report again, but their earlier events and returns are lost"
             ) from error
 
     def _open(self) -> Database:
@@ -193,8 +202,7 @@ class ReportWriter:
         self.close()
         self._known = {n: _NEVER_SEEN._replace(cursor=k.cursor) for n, k in self._known.items()}
 
-    def _set_aside(self) -> Path:
-        aside = self._path.with_name(f"{REPORTS.file}.damaged")
+    def _set_aside(self) -> None:
         try:
             folder = os.open(self._path.parent, os.O_RDONLY)
             try:
@@ -202,7 +210,8 @@ class ReportWriter:
                 if self._inode == _inode_of(self._path):
                     for log in ("-wal", "-shm"):  # first, or a new file could get the old log
                         Path(f"{self._path}{log}").unlink(missing_ok=True)
-                    self._path.replace(aside)
+                    self._path.replace(self._aside)
+                    os.utime(self._aside, (self._wall_clock(),) * 2)
             finally:
                 os.close(folder)
         except OSError as error:
@@ -210,7 +219,6 @@ class ReportWriter:
                 f"{self._path} is damaged, and cannot be moved ({error.strerror}); {REPORTS.remedy}"
             ) from error
         self._start_over()
-        return aside
 
 
 def _inode_of(path: Path) -> int | None:

@@ -1,7 +1,7 @@
 """The tables of both files. A released format is never edited; a migration follows it.
 
 A higher format locks older releases out of the folder, though they may share it with this one. So
-a table that they can do without is an addition instead, which leaves the format as it is.
+a table that they can do without is added by its first write, which leaves the format as it is.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,6 @@ class Schema(NamedTuple):
     is_synced: bool  # whether a commit is durable when it returns
     remedy: str  # for damage
     migrations: tuple[tuple[str, ...], ...]  # the statements that lead to each format in turn
-    additions: tuple[tuple[str, str], ...] = ()  # tables, by name and columns
 
 
 _RELEASES = (
@@ -77,16 +76,12 @@ _ROLLOUTS = (
         channel TEXT NOT NULL, digest BLOB NOT NULL, UNIQUE (channel, digest))""",
 )
 
-_ADDITIONS = (
-    # NULL stands for the default.
-    ("retention", "channel TEXT PRIMARY KEY, releases INTEGER, max_bytes INTEGER"),
-    # Rollbacks of a whole channel, under the ids of their audit entries.
-    (
-        "rollbacks",
-        """id INTEGER PRIMARY KEY, channel TEXT NOT NULL,
-        from_version INTEGER NOT NULL, to_version INTEGER NOT NULL""",
-    ),
-)
+# NULL stands for the default.
+ADD_RETENTION = """CREATE TABLE IF NOT EXISTS retention (
+    channel TEXT PRIMARY KEY, releases INTEGER, max_bytes INTEGER)"""
+# Rollbacks of a whole channel, under the ids of their audit entries.
+ADD_ROLLBACKS = """CREATE TABLE IF NOT EXISTS rollbacks (id INTEGER PRIMARY KEY,
+    channel TEXT NOT NULL, from_version INTEGER NOT NULL, to_version INTEGER NOT NULL)"""
 
 # Release 0.1.0 records a rollback only in its audit entry, and may still do so in a shared folder.
 MIGRATE_ROLLBACKS = """
@@ -100,7 +95,6 @@ CATALOGUE = Schema(
     is_synced=True,
     remedy="restore it from a backup, or move it away to start a new history",
     migrations=(_RELEASES, _ASSIGNMENTS, _ROLLOUTS),
-    additions=_ADDITIONS,
 )
 
 # A file apart, so that a publish does not hold up reports, and they need not be synced one by one.

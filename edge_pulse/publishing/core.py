@@ -1,5 +1,6 @@
 """A Publisher without its thread, socket and clock, so that the simulator runs this same code."""
 
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -10,11 +11,12 @@ from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.catalogue import Catalogue
 from edge_pulse.catalogue.channel import Channel
 from edge_pulse.catalogue.database import Database, OpenDatabase
-from edge_pulse.catalogue.report_writer import ReportWriter
+from edge_pulse.catalogue.report_writer import ReportWriter, SetAside
 from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.codec import TensorSet
 from edge_pulse.codec.threads import Background, usable_threads
 from edge_pulse.errors import StoreError
+from edge_pulse.events import emit
 from edge_pulse.keys.folders import load_publisher
 from edge_pulse.protocol.actions import Notice
 from edge_pulse.protocol.publisher.plan import Entry
@@ -127,8 +129,12 @@ class PublisherCore:
         self._resources.close()
 
     def _save_reports(self) -> None:
-        with suppress(StoreError):
+        try:
             self._reports.save()
+        except SetAside as error:
+            emit("reports_damaged", str(error), logging.WARNING)
+        except StoreError:
+            pass  # devices report again to the next publisher
 
 
 def _hashed_copy(tensors: Mapping[str, object], previous: TensorSet) -> TensorSet:

@@ -20,7 +20,7 @@ def open_lease(folder: Path, channel: str) -> FileLock:
 
 
 def is_served(folder: Path, channel: str) -> bool:
-    """Whether a process holds the lease. One that wants it just now tries again."""
+    """Whether a process holds the lease."""
     try:
         with _path_of(folder, channel).open("rb") as lease:
             fcntl.flock(lease, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -184,11 +184,11 @@ class Publisher:
             emit("standby", f"{message}, {remedy}", logging.WARNING)
 
     def _linger(self) -> None:
+        give_up_at, failures = time.monotonic() + LINGER_S, self._worker.failures
         self._is_leaving.set()
         self._wake()
-        give_up_at = time.monotonic() + LINGER_S
         while not self._has_left.wait(0.02) and time.monotonic() < give_up_at:
-            if self._connection and self._connection.problem:
+            if self._worker.failures > failures or (self._connection and self._connection.problem):
                 return
 
     def _wake(self) -> None:

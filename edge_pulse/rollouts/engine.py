@@ -22,6 +22,10 @@ _SAVE_FIGURES_EVERY_S = 5.0
 _MAX_NAMES_LOGGED = 10
 
 
+class _Overtaken(Exception):
+    """Undoes a change, which would otherwise overtake other channels' engines in turn."""
+
+
 class _Situation(NamedTuple):
     revision: int
     settings: Settings
@@ -127,6 +131,9 @@ class Engine:
     def _start(
         self, seen: _Situation, candidate: Content, eligibility: Eligibility, now: float
     ) -> _Decision:
+        # Apart from the decision, so that a change on another channel cannot waste the encoding.
+        self._channel.catalogue.database.write(partial(self._channel.releases.keep, candidate))
+
         def take_candidate() -> None:
             self._channel.releases.keep(candidate)
             settled = eligibility._replace(settled_version=candidate.origin)
@@ -155,6 +162,14 @@ class Engine:
         listening_s = 0.0 if self._listening_since is None else now - self._listening_since
         after = Step(before, seen.settings, evidence, now, listening_s).take()
         after = replace(after, stages=max(len(seen.settings.shares), after.stage))
+        lost_at = self._reports.lost_at
+        is_blind = min(listening_s, now - lost_at) < SILENT_AFTER_S
+        if (
+            is_blind
+            and lost_at > before.started_at - SILENT_AFTER_S
+            and after.state != "rolled_back"
+        ):
+            return None  # the few that have reported again would pass for the whole fleet
         if not after.is_open:
             return _Decision(after.state, after)
         if after.members != before.members:
@@ -194,13 +209,16 @@ class Engine:
     def _change(self, seen: _Situation, work: Callable[[], None]) -> bool:
         """Return False if an operator changed something since the look. The next turn sees that."""
 
-        def unless_overtaken() -> bool:
-            is_current = self._channel.catalogue.revision() == seen.revision
-            if is_current:
-                work()
-            return is_current
+        def unless_overtaken() -> None:
+            if self._channel.catalogue.revision() != seen.revision:
+                raise _Overtaken
+            work()
 
-        return self._channel.change(unless_overtaken)
+        try:
+            self._channel.change(unless_overtaken)
+        except _Overtaken:
+            return False
+        return True
 
 
 def _change_of_canaries(before: RolloutProgress, after: RolloutProgress) -> str:

@@ -59,7 +59,7 @@ class SubscriberCore:
         self._name, self._disk = identity.name, disk
         self.dropped, self.telemetry = 0, Telemetry()
         self._notices: deque[Action] = deque(maxlen=1024)
-        self._store_errors, self._save_at = Repeats(), -inf
+        self._store_errors, self._save_at, self._room_lacked = Repeats(), -inf, 0
         self._state = StateStore(disk, identity.fleet)
         self._wire = wire = Wire(self._state.fleet, channel, identity.signing_key, rng)
         self.store = store = ReleaseStore(disk, wire.open_head, max_bytes)
@@ -150,9 +150,11 @@ class SubscriberCore:
             self.receiver.postpone(now)
             self._tell_of_store_error(now, str(error))
             if is_full(error.__cause__):
-                held_bytes = self.store.held.content.nbytes if self.store.held else 0
-                self.outbox.make_room(max(download.transfer.size, held_bytes))
+                # A small patch may have to be stored as a snapshot, so ask for more each time.
+                self._room_lacked = min(max(4 * self._room_lacked, download.transfer.size), 2**40)
+                self.outbox.make_room(self._room_lacked)
             return True
+        self._room_lacked = 0
         if arrival:
             self.telemetry.whole_bytes += arrival.stored.content.nbytes * arrival.is_other_content
             self.selection.consider(*arrival)

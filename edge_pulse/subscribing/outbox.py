@@ -64,6 +64,9 @@ class Outbox:
             if wanted > 0 and package_id not in self._in_memory:
                 wanted -= self._lose(package_id)
         errors = [error for package in packages if (error := self._write(package))]
+        for package in list(self._in_memory.values()) if packages and not errors else ():
+            if error := self._store(package, _record_of(package)):  # the disk seemed to work again
+                return error
         return errors[-1] if errors else None
 
     def newest(self) -> Package | None:
@@ -96,8 +99,7 @@ class Outbox:
         return size
 
     def _write(self, package: Package) -> OSError | None:
-        payload, self._serial = msgspec.msgpack.encode(package), self._serial + 1
-        record = header_for(payload) + payload
+        record, self._serial = _record_of(package), self._serial + 1
         while self._files and (
             self._bytes + len(record) > self._max_bytes or len(self._files) >= MAX_PACKAGES
         ):
@@ -105,6 +107,10 @@ class Outbox:
         name = f"upload-{self._serial}-{package.id.hex()}-{len(record)}"
         self._files[package.id] = name, len(record)
         self._bytes += len(record)
+        return self._store(package, record)
+
+    def _store(self, package: Package, record: bytes) -> OSError | None:
+        name, _ = self._files[package.id]
         try:
             self._disk.append(name, record)
         except OSError as error:
@@ -112,4 +118,10 @@ class Outbox:
             with suppress(OSError):
                 self._disk.remove(name)
             return error
+        self._in_memory.pop(package.id, None)
         return None
+
+
+def _record_of(package: Package) -> bytes:
+    payload = msgspec.msgpack.encode(package)
+    return header_for(payload) + payload

@@ -3,10 +3,14 @@
 import sqlite3
 from contextlib import ExitStack, closing
 
+import pytest
+
 from edge_pulse import Publisher, Subscriber
+from edge_pulse.catalogue.report_writer import ReportWriter, SetAside
 from support.events import events_in
 from support.fleet_status import reported
 from support.models import model
+from support.staged_fleet import StagedFleet
 from support.waiting import wait_until
 
 ROT = b"rot" * 10_000
@@ -51,3 +55,22 @@ def test_a_file_that_cannot_be_opened_is_named_and_left(fleet, enroll, broker, c
         assert robot.wait(timeout=60).version == 1
     assert "reports.sqlite" in events_in(caplog, "store_error")[0].getMessage()
     assert (fleet / "reports.sqlite").is_dir()
+
+
+@pytest.mark.parametrize("early_canaries", [0, 1, 2])
+def test_a_rollout_waits_until_the_fleet_has_reported_again(tmp_path, early_canaries):
+    staged = StagedFleet(robots=50, canary_share=0.04)
+    staged.reports = ReportWriter(tmp_path, "default", lambda: staged.now)
+    staged.restart()
+    staged.tick(30)
+    staged.publish(101)
+    canaries = staged.canaries()
+    staged.reports.close()
+    (tmp_path / "reports.sqlite").write_bytes(ROT)
+    with pytest.raises(SetAside):
+        staged.reports.save()
+    staged.episodes_per_tick, staged.silent = 30, set(staged.names) - set(canaries[:early_canaries])
+    staged.tick(2)
+    assert staged.rollout.is_open and staged.rollout.canaries == canaries
+    staged.silent = set()
+    assert staged.finish().state == "promoted" and staged.rollout.stage == 2

@@ -7,8 +7,12 @@ from contextlib import closing
 import pytest
 
 from edge_pulse import Publisher, Subscriber, codec
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.channel import Channel
+from edge_pulse.catalogue.database import Database
 from edge_pulse.cli.main import main
 from support.models import model, same_bits, trained
+from support.staged_fleet import StagedFleet
 
 
 def is_locked(fleet):
@@ -89,3 +93,35 @@ def test_retention_belongs_to_the_channel(fleet, no_broker, capsys):
     publish(4, history=2)
     publish(4)
     assert kept(fleet, capsys) <= 4
+
+
+def test_a_long_history_with_no_stored_retention_stays_long(fleet, no_broker, capsys):
+    weights = model(20)
+    with Publisher(fleet, no_broker, history=200) as publisher:
+        for _ in range(130):
+            publisher.publish(weights := trained(weights, share=1))
+    with closing(sqlite3.connect(fleet / "catalogue.sqlite")) as sql:
+        sql.execute("DROP TABLE retention")  # as release 0.1.0 leaves it
+    with Publisher(fleet, no_broker) as publisher:
+        for _ in range(70):
+            publisher.publish(weights := trained(weights, share=1))
+    assert 130 <= kept(fleet, capsys) <= 130 + 32
+
+
+def test_opening_a_released_folder_writes_nothing(tmp_path):
+    """Or an upgrade on a full disk would stop `serve`."""
+    path = tmp_path / "catalogue.sqlite"
+    Database.open(tmp_path).close()
+    with closing(sqlite3.connect(path)) as sql:
+        sql.executescript("DROP TABLE IF EXISTS retention; DROP TABLE IF EXISTS rollbacks")
+    released = path.read_bytes()
+    Database.open(tmp_path).close()
+    assert path.read_bytes() == released
+
+
+def test_changes_on_another_channel_do_not_starve_a_rollout(tmp_path, monkeypatch):
+    staged, other = StagedFleet(folder=tmp_path), Channel(Catalogue.open(tmp_path), "other")
+    staged.publish(101)
+    before_each_encoding(monkeypatch, lambda: other.change(lambda: None))
+    staged.tick(2)
+    assert staged.rollout.candidate == 2

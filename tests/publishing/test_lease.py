@@ -1,6 +1,8 @@
 """No release falls between the holder of a lease and a standby, however they close."""
 
+import fcntl
 import time
+from contextlib import closing
 
 import pytest
 
@@ -61,3 +63,10 @@ def test_a_holder_sends_what_a_standby_left_to_it_at_the_last_moment(
             standby, release = standby_of(broker.url), FileLock.release
             monkeypatch.setattr(FileLock, "release", after_a_last_release)
         assert robot.wait(1, timeout=20).version == 2
+
+
+def test_a_look_at_the_lease_is_not_taken_for_a_holder(tmp_path, monkeypatch):
+    with closing(FileLock(tmp_path / "lease")) as lease, (tmp_path / "lease").open() as look:
+        fcntl.flock(look, fcntl.LOCK_SH)
+        monkeypatch.setattr("edge_pulse.disk.time.sleep", lambda _: look.close())
+        assert lease.acquire()

@@ -53,6 +53,15 @@ def test_what_waits_in_memory_keeps_the_bound():
     assert (drained(outbox), outbox.lost) == ([9, 8, 7], 7)
 
 
+def test_what_waits_in_memory_is_written_once_the_disk_works():
+    disk = SimulatedDisk(Random(0))
+    outbox, disk.append = Outbox(disk, 50_000), failing(errno.EIO)
+    add(outbox, range(3))
+    del disk.append
+    add(outbox, [3])
+    assert drained(Outbox(disk, 50_000)) == [3, 2, 1, 0]
+
+
 def test_a_failed_read_loses_nothing():
     disk = SimulatedDisk(Random(0))
     outbox = Outbox(disk, 50_000)

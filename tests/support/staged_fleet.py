@@ -31,7 +31,7 @@ class StagedFleet:
         self.connection = sqlite3.connect(":memory:")
         self.database = Database.open(folder) if folder else Database(self.connection, "catalogue")
         reports = Database(sqlite3.connect(":memory:"), "reports", REPORTS)
-        self._reports = ReportWriter(Path(), "default", lambda: self.now, lambda *_: reports)
+        self.reports = ReportWriter(Path(), "default", lambda: self.now, lambda *_: reports)
         self.notices = []
         self.restart()
         self.publish(100)
@@ -39,7 +39,7 @@ class StagedFleet:
 
     def restart(self):
         self.channel = Channel(Catalogue(self.database, lambda: self.now), "default")
-        self.engine = Engine(self.channel, self._reports, lambda: self.names)
+        self.engine = Engine(self.channel, self.reports, lambda: self.names)
 
     def control(self, control, *settings):
         self.channel.change(lambda: control(self.channel, "ada", *settings))
@@ -66,7 +66,7 @@ class StagedFleet:
             plan = self.channel.plan()
             for name in set(self.names) - self.silent:
                 self._report(name, plan.of(name))
-            self._reports.save()
+            self.reports.save()
             self.notices += self.engine.turn(self.now)
 
     def until(self, condition, ticks=300):
@@ -101,4 +101,4 @@ class StagedFleet:
         body = ReportBody(
             version, tag, version, tag, rejection=rejection, episode_totals=telemetry.episode_totals
         )
-        self._reports.record(name, Report(b"", b"", 0, 0, 0, 1, False, False, b""), body)
+        self.reports.record(name, Report(b"", b"", 0, 0, 0, 1, False, False, b""), body)
