@@ -25,16 +25,14 @@ from edge_pulse.keys.folders import load_device
 from edge_pulse.names import checked_name, escaped
 from edge_pulse.protocol.device.reporter import ReportTiming
 from edge_pulse_device.agent import Runner, run_agent
-from edge_pulse_device.control_loop import LoopSettings
+from edge_pulse_device.control_loop import WINDOW_STEPS, LoopSettings
 from edge_pulse_device.driver import Driver
 from edge_pulse_device.event_log import event_log
 from edge_pulse_device.external.current_folder import CurrentFolder
-from edge_pulse_device.external.handover import Handover
-from edge_pulse_device.external.health_watch import HEALTH_EVERY_S, HealthWatch
+from edge_pulse_device.external.handover import HEALTH_EVERY_S, Handover, HealthWatch
 from edge_pulse_device.external.update_command import UpdateCommand
+from edge_pulse_device.guarded_robot import open_robot
 from edge_pulse_device.probation import PROBATION_S
-from edge_pulse_device.robot_loader import open_robot
-from edge_pulse_device.scorekeeper import WINDOW_STEPS
 
 # How long another thread may keep the interpreter from the control loop. The loop can wait that
 # long after every NumPy call that lets go of it, so Python's own 5 ms would add up to a tick.

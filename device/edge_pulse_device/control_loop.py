@@ -1,9 +1,10 @@
 """Drives a robot with the newest policy. Nothing here decodes, builds, or waits for IO."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,10 +15,69 @@ from edge_pulse_device.pacer import Pacer
 from edge_pulse_device.policies import ReadyPolicy
 from edge_pulse_device.probation import Fault, announce_fault
 from edge_pulse_device.robot import CheckedRobot, Outcome, Vector
-from edge_pulse_device.scorekeeper import WINDOW_STEPS, Score, Scorekeeper
+
+WINDOW_STEPS = 1000
 
 # Without a pause, a dead sensor would have the robot reset on every tick.
 FAULT_HOLD_S = 1.0
+
+
+class Score(NamedTuple):
+    total_reward: float
+    fell: bool
+    missed_deadlines: int
+    is_mixed: bool  # it is not one policy's doing, so releases are not compared by it
+
+
+class Scorekeeper:
+    """Scores one episode, in windows if it is long, since some robots never end one."""
+
+    def __init__(self, window_steps: int, report: Callable[[Score], None]) -> None:
+        self._window_steps, self._report = window_steps, report
+        self._missed_reported = 0
+        self._steps, self._total_reward = 0, 0.0
+        self._fell = self._is_mixed = self._may_restart = False
+
+    def add(self, outcome: Outcome, missed_deadlines: int) -> None:
+        """`missed_deadlines` is the episode's count so far."""
+        self._steps += 1
+        self._fell |= outcome.fell
+        if math.isfinite(total := self._total_reward + outcome.reward):
+            self._total_reward = total
+        else:
+            self._is_mixed = True
+        if outcome.done or self._steps == self._window_steps:
+            self._close(missed_deadlines)
+
+    def exploring(self) -> None:
+        """The next step has noise, so its window says little of the release itself."""
+        self._is_mixed = True
+
+    def swapped(self) -> None:
+        # Only once a window, or a stream of releases would keep it from ever being reported.
+        if self._may_restart:
+            fell = self._fell
+            self._begin(may_restart=False)
+            self._fell = self._is_mixed = fell
+        else:
+            self._is_mixed = True
+
+    def cut_short(self, missed_deadlines: int, fell: bool) -> None:
+        """A fault that is no fall is the sensor's, and says nothing of the policy."""
+        self._fell |= fell
+        self._is_mixed |= not fell
+        self._close(missed_deadlines)
+
+    def _close(self, missed_deadlines: int) -> None:
+        missed = min(missed_deadlines - self._missed_reported, 2**32 - 1)
+        self._report(Score(self._total_reward, self._fell, missed, self._is_mixed))
+        self._missed_reported = missed_deadlines
+        self._begin(may_restart=True)
+
+    def _begin(self, may_restart: bool) -> None:
+        self._steps, self._total_reward = 0, 0.0
+        self._fell = self._is_mixed = False
+        self._may_restart = may_restart
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,12 @@ from edge_pulse import Release, Subscriber
 from edge_pulse.bundle.gates import Gates
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
-from edge_pulse_device.control_loop import ControlLoop, LoopSettings
+from edge_pulse_device.control_loop import ControlLoop, LoopSettings, Score
 from edge_pulse_device.crash_trace import tracing_crashes
-from edge_pulse_device.exploring.explorer import Explorer
-from edge_pulse_device.exploring.recording import Shipper
+from edge_pulse_device.exploring.explorer import Explorer, Shipper
 from edge_pulse_device.policies import ReadyPolicy, prepare_policy
 from edge_pulse_device.probation import Fault, Probation, announce_fault
 from edge_pulse_device.robot import CheckedRobot, Robot
-from edge_pulse_device.scorekeeper import Score
 
 
 class Driver:

@@ -1,10 +1,15 @@
-"""The boundary between the agent and a robot's own code."""
+"""The boundary between the agent and a robot's own code: loads it, and guards each call."""
 
+import importlib
 import math
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import entry_points
 from numbers import Integral, Real
+from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 
@@ -15,6 +20,8 @@ from edge_pulse_device.robot import Outcome, Robot, Vector
 _SIZES = ("observation_size", "action_size")
 _METHODS = ("reset", "observe", "step", "hold", "close")
 _SEE_DOCS = "see the Robot interface in docs/guides/your-robot.md"
+
+_ENTRY_POINT_GROUP = "edge_pulse.robots"
 
 
 @contextmanager
@@ -113,3 +120,43 @@ def _require_robot(robot: Robot) -> None:
         raise EdgePulseError(
             f"the robot's control_period_s is {period!r}; make it a positive number of seconds"
         )
+
+
+def open_robot(spec: str) -> GuardedRobot:
+    """Open `KIND:ARGUMENT`, where an installed package offers that kind, or `module:factory`."""
+    prefix, _, rest = spec.partition(":")
+    kinds = {point.name.lower(): point for point in entry_points(group=_ENTRY_POINT_GROUP)}
+    if prefix.lower() in kinds and rest:
+        with robot_code(f"opening {spec}"):
+            return GuardedRobot(kinds[prefix.lower()].load()(rest))
+    module_name = prefix.removesuffix(".py")
+    if not all(part.isidentifier() for part in (*module_name.split("."), rest)):
+        raise EdgePulseError(
+            f"cannot read --robot {spec!r}; write gym:ID, as in gym:Hopper-v5, or module:factory, "
+            "as in my_robot:make for make() in ./my_robot.py"
+        )
+    factory = getattr(_import(module_name), rest, None)
+    if not callable(factory):
+        raise EdgePulseError(
+            f"the module {module_name} has no function or class {rest}; "
+            "name one that takes no arguments and returns a Robot"
+        )
+    with robot_code(f"{module_name}.{rest}()"):
+        return GuardedRobot(factory())
+
+
+def _import(module_name: str) -> ModuleType:
+    folder = str(Path.cwd())
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    with robot_code(f"importing {module_name}"):
+        try:
+            return importlib.import_module(module_name)
+        except ModuleNotFoundError as error:
+            # A module that the user's module imports may be the missing one.
+            if not f"{module_name}.".startswith(f"{error.name}."):
+                raise
+            raise EdgePulseError(
+                f"there is no module {module_name} in {folder} or among the installed packages; "
+                "start the agent in the folder that holds it, or install it"
+            ) from error

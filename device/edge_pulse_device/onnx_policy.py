@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from edge_pulse import Release
+from edge_pulse.containers.protobuf import parts
+from edge_pulse.containers.spans import MalformedError
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.extras import require_extra
-from edge_pulse_device.onnx_references import external_locations
 from edge_pulse_device.robot import Vector
 
 MAX_INPUT_VALUES = 2**24
@@ -24,6 +25,18 @@ _DIRECTION_WORDS = {"in", "input", "prev", "previous", "out", "output", "next", 
 _TORCH_STATES = {"h0": "h", "hn": "h", "c0": "c", "cn": "c"}
 _ACTION_NAMES = ("action", "actions", "continuous_actions")
 _FATAL_ONLY = 4  # its errors are raised too, and become the reason
+
+# From onnx.proto: for each message, the numbers of the fields that can lead to a tensor.
+_PATHS = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+    "tensor": {13: "entry"},
+}
+_KEY, _VALUE = 1, 2
 
 
 def onnx_files(release: Release) -> list[str]:
@@ -184,3 +197,25 @@ def _zeros(value: Any) -> NDArray[Any]:
             f"and 1 to {MAX_INPUT_VALUES} values"
         )
     return np.zeros(shape, _DTYPES[value.type])
+
+
+def external_locations(model: bytes) -> set[str]:
+    """The files that a model refers to, found before ONNX Runtime can open any of them.
+
+    It must miss none, so it also looks where the publisher's search for weights has no need to.
+    """
+    locations = set()
+    pending = [("model", slice(0, len(model)))]
+    try:
+        while pending:
+            kind, message = pending.pop()
+            if kind == "entry":
+                entry = {n: model[part] for n, part in parts(model, message, _KEY, _VALUE)}
+                if entry.get(_KEY) == b"location":
+                    locations.add(entry.get(_VALUE, b"").decode())
+            else:
+                paths = _PATHS[kind]
+                pending += [(paths[n], part) for n, part in parts(model, message, *paths)]
+    except (MalformedError, UnicodeDecodeError) as error:
+        raise EdgePulseError("it is not a whole ONNX model; export it again") from error
+    return locations

@@ -17,8 +17,8 @@ from numpy.typing import ArrayLike, NDArray
 from edge_pulse.bundle.release import Release
 from edge_pulse.bundle.versioned_json import parse_versioned
 from edge_pulse.containers import onnx, safetensors
-from edge_pulse.containers.finders import find_spans
 from edge_pulse.containers.spans import MalformedError
+from edge_pulse.containers.split import find_spans
 from edge_pulse.errors import EdgePulseError
 
 GATES_FILE = "gates.json"

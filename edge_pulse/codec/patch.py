@@ -1,8 +1,10 @@
 """A whole patch: a header, a directory, then one record for each tensor that changed."""
 
 import io
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +12,6 @@ from edge_pulse.codec import gpu
 from edge_pulse.codec.blocks import Mode, read_blocks, write_blocks
 from edge_pulse.codec.directory import Entry, read_directory, write_directory
 from edge_pulse.codec.dtypes import Array
-from edge_pulse.codec.duplicates import Duplicates
 from edge_pulse.codec.tensors import MAX_TENSORS, Hashes, TensorSet, bytes_of, full_hash
 from edge_pulse.codec.threads import Background, usable_threads
 from edge_pulse.codec.wire import Bytes, Reader, damaged, varint
@@ -25,6 +26,8 @@ _BASE_CHECK_BYTES = 4
 _RESULT_CHECK_BYTES = 16
 _HEADER_BYTES = 2 + _BASE_CHECK_BYTES + _RESULT_CHECK_BYTES
 _MODES = 16
+
+_SKETCH_BYTES = 64
 
 
 def encode_patch(old: Mapping[str, object], new: Mapping[str, object]) -> bytes:
@@ -182,3 +185,49 @@ def _reinterpret(source: Array | None, entry: Entry) -> Array:
     if Entry.of(source) == entry:
         return source
     return bytes_of(source).view(entry.layout.dtype).reshape(entry.shape)
+
+
+class Duplicate(NamedTuple):
+    mode: Mode
+    number: int
+
+
+_Sketch = tuple[int, bytes]
+_Candidate = tuple[TensorSet, str, Duplicate]
+
+
+class Duplicates:
+    """Finds a tensor whose bytes the decoder already has under another name.
+
+    Hashes decide, but a few sampled bytes rule most tensors out without hashing them.
+    """
+
+    def __init__(self, old: TensorSet, new: TensorSet) -> None:
+        self._new = new
+        self._hashed: set[_Sketch] = set()
+        self._by_hash: dict[bytes, Duplicate] = {}
+        self._unhashed: defaultdict[_Sketch, list[_Candidate]] = defaultdict(list)
+        for number, name in enumerate(old):
+            self._unhashed[_sketch(old[name])].append(
+                (old, name, Duplicate(Mode.SAME_AS_BASE, number))
+            )
+
+    def find_or_add(self, name: str, index: int) -> Duplicate | None:
+        """Return a changed tensor's duplicate. Without one, a later tensor may duplicate it."""
+        sketch = _sketch(self._new[name])
+        candidates = self._unhashed[sketch]
+        # Its old self usually looks the same, and is known to differ.
+        if sketch in self._hashed or any(other != name for _, other, _ in candidates):
+            self._hashed.add(sketch)
+            self._by_hash.update(
+                (owner.hash_of(other), duplicate) for owner, other, duplicate in candidates
+            )
+            candidates.clear()
+            if duplicate := self._by_hash.get(self._new.hash_of(name)):
+                return duplicate
+        candidates.append((self._new, name, Duplicate(Mode.SAME_AS_EARLIER, index)))
+        return None
+
+
+def _sketch(array: Array) -> _Sketch:
+    return array.nbytes, bytes_of(array)[:: array.nbytes // _SKETCH_BYTES | 1].tobytes()

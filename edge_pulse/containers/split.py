@@ -1,5 +1,6 @@
-"""Cuts the tensors out of a release's files, as pieces that the weight codec can follow."""
+"""Finds the tensors in a release's files, and cuts them out as pieces for the weight codec."""
 
+import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -7,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from edge_pulse.codec.dtypes import BY_DTYPE, Array
-from edge_pulse.containers.finders import find_spans
+from edge_pulse.containers import onnx, safetensors, torch_zip
 from edge_pulse.containers.layout import Cut, Parts, SplitFile, write_layout
 from edge_pulse.containers.spans import MalformedError, Span
 
@@ -15,6 +16,23 @@ from edge_pulse.containers.spans import MalformedError, Span
 _LEAST_INTEGER_BYTES = 256
 
 _Found = tuple[str, Span]
+
+
+def find_spans(name: str, data: bytes) -> list[tuple[str, Span]]:
+    """Return a file's tensors, each with the name of the file that holds its bytes.
+
+    Their order is meant to be the same in the model's next export. Raises MalformedError.
+    """
+    for finder in (safetensors, torch_zip, onnx):
+        if finder.resembles(data):
+            return [(_holder(name, span), span) for span in finder.find_spans(data)]
+    return []
+
+
+def _holder(name: str, span: Span) -> str:
+    if span.location is None:
+        return name
+    return posixpath.normpath(posixpath.join(posixpath.dirname(name), span.location))
 
 
 def split_files(files: Mapping[str, bytes], max_tensors: int) -> Parts:

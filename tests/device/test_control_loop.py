@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from edge_pulse_device import Outcome, control_loop
-from edge_pulse_device.control_loop import ControlLoop, LoopSettings
+from edge_pulse_device.control_loop import ControlLoop, LoopSettings, Scorekeeper
 from edge_pulse_device.policies import ReadyPolicy
-from edge_pulse_device.scorekeeper import Scorekeeper
 
 
 class Counter:

@@ -7,8 +7,7 @@ import pytest
 
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_device import Outcome
-from edge_pulse_device.guarded_robot import GuardedRobot
-from edge_pulse_device.robot_loader import open_robot
+from edge_pulse_device.guarded_robot import GuardedRobot, open_robot
 
 
 @pytest.fixture

@@ -11,9 +11,8 @@ from edge_pulse import Broker, EdgePulseError, Publisher, Subscriber
 from edge_pulse.cli import config
 from edge_pulse.cli.main import _parser, main
 from edge_pulse.cli.options import broker_from
-from edge_pulse.mqtt.address import Address
 from edge_pulse.mqtt.broker import endpoint_of, endpoints_of
-from edge_pulse.mqtt.connection import Connection
+from edge_pulse.mqtt.connection import Address, Connection
 from edge_pulse.protocol.actions import Publish
 from edge_pulse.protocol.pacing import ReconnectBackoff
 from edge_pulse_sims.brokers import LocalBroker, free_port

@@ -5,7 +5,7 @@ from contextlib import suppress
 from unittest.mock import Mock, call
 
 from edge_pulse import Broker, Publisher, Subscriber
-from edge_pulse.mqtt.subscriptions import Subscriptions
+from edge_pulse.mqtt.session import Subscriptions
 from support.models import model, same_bits
 from support.recorder import PUBLISH, SUBSCRIBE, Recorder
 from support.waiting import wait_until

@@ -4,8 +4,7 @@ import zipfile
 from typing import IO
 
 from edge_pulse.errors import EdgePulseError
-from edge_pulse_cloud.checkpoints.contents import most_bytes_from
-from edge_pulse_cloud.checkpoints.errors import IncompleteError, cut_short
+from edge_pulse_cloud.checkpoints.contents import IncompleteError, cut_short, most_bytes_from
 
 ZIP_MAGIC = b"PK\x03\x04"
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from edge_pulse.codec import DEFAULT_MAX_BYTES
 from edge_pulse.containers.file_names import MAX_FILES, check_file_names
-from edge_pulse.containers.finders import find_spans
 from edge_pulse.containers.spans import CutShortError, MalformedError
+from edge_pulse.containers.split import find_spans
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.keys.folders import DEVICE_KEY_FILE, PUBLISHER_KEY_FILE, ROOT_KEY_FILE
-from edge_pulse_cloud.checkpoints.errors import IncompleteError
+from edge_pulse_cloud.checkpoints.contents import IncompleteError
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _MAX_LFS_POINTER_BYTES = 1024

@@ -1,27 +1,34 @@
-"""Tells a checkpoint's format from its content, and hands it to the right reader."""
+"""Tells a checkpoint's format from its content, and reads it or hands it to the right reader."""
 
+import io
 import json
+import math
 import os
 import re
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Any
 
+import numpy as np
+import safetensors
+
+from edge_pulse.codec.dtypes import BY_DTYPE, Array
+from edge_pulse.containers.safetensors import DTYPES, MAX_HEADER_BYTES, read_header
 from edge_pulse.errors import EdgePulseError
-from edge_pulse_cloud.checkpoints import array_files, rsl_rl, sb3_files, torch_files
+from edge_pulse_cloud.checkpoints import rsl_rl, sb3_files, torch_files
 from edge_pulse_cloud.checkpoints.archives import ZIP_MAGIC, Archive
 from edge_pulse_cloud.checkpoints.contents import (
     MAX_FILE_BYTES,
     Contents,
-    Tensors,
-    step_metadata,
-    without_wrappers,
-)
-from edge_pulse_cloud.checkpoints.errors import (
     IncompleteError,
     NotACheckpointError,
+    Tensors,
+    UnreadableTensorError,
     cut_short,
     reading,
+    step_metadata,
+    without_wrappers,
 )
 from edge_pulse_cloud.checkpoints.options import ReadOptions
 
@@ -30,6 +37,8 @@ _MAX_INDEX_BYTES = 16 * 2**20
 _LFS_MAGIC = b"version https://git-lfs"
 _SHARD = re.compile(r".*-\d{5}-of-(?!00001)\d{5}\.\w+")
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "model_state")
+
+_DTYPES = DTYPES | {"BOOL": np.dtype(bool), "U8": np.dtype(np.uint8)}
 
 
 def open_contents(path: Path, options: ReadOptions, files: ExitStack) -> Contents:
@@ -50,11 +59,11 @@ def _open_file(path: Path, options: ReadOptions, files: ExitStack) -> Contents:
             return sb3_files.read_sb3(archive, path, options)
         if torch_files.is_torch_archive(archive):
             return _from_torch(torch_files.read_torch_archive(archive), path, options)
-        if array_files.is_npz(archive):
-            array_files.add_npz(tensors := Tensors(path), archive)
+        if _is_npz(archive):
+            _add_npz(tensors := Tensors(path), archive)
             return Contents("an npz archive", tensors)
-    elif array_files.is_safetensors(head):
-        array_files.add_safetensors(tensors := Tensors(path), file.read())
+    elif _is_safetensors(head):
+        _add_safetensors(tensors := Tensors(path), file.read())
         return Contents("a safetensors file", tensors)
     elif torch_files.LEGACY_MAGIC in head:
         return _from_torch(torch_files.read_torch_bytes(file.read(), path), path, options)
@@ -148,11 +157,56 @@ def _from_shards(shards: dict[str, str], index: Path, files: ExitStack) -> Conte
             if tensors.file_bytes > MAX_FILE_BYTES:
                 raise EdgePulseError(f"the shards of {index} take over {MAX_FILE_BYTES} bytes")
             file, head = _open(path, files)
-            if array_files.is_safetensors(head):
-                array_files.add_safetensors(tensors, file.read())
+            if _is_safetensors(head):
+                _add_safetensors(tensors, file.read())
             else:
                 torch_files.read_torch_bytes(file.read(), path).add_to(tensors)
     for name in shards:
         if without_wrappers(name) not in tensors:
             raise IncompleteError(f"{index} is incomplete: no shard holds {name!r}")
     return Contents("a sharded checkpoint", tensors)
+
+
+def _is_safetensors(head: bytes) -> bool:
+    return head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= MAX_HEADER_BYTES
+
+
+def _add_safetensors(tensors: Tensors, data: bytes) -> None:
+    header = read_header(data)
+    try:
+        entries = dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
+    except safetensors.SafetensorError as error:
+        raise ValueError(str(error)) from error
+    for name in header:
+        tensors.add(name, partial(_from_entry, entries[name]))
+
+
+def _from_entry(entry: dict[str, Any]) -> Array:
+    if entry["dtype"] not in _DTYPES:
+        raise UnreadableTensorError(f"has the type {entry['dtype']}, which releases cannot carry")
+    array: Array = np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+    return array
+
+
+def _is_npz(archive: Archive) -> bool:
+    return all(name.endswith(".npy") for name in archive.names)
+
+
+def _add_npz(tensors: Tensors, archive: Archive) -> None:
+    for name in archive.names:
+        tensors.add(name.removesuffix(".npy"), partial(_from_npy, archive, name))
+
+
+def _from_npy(archive: Archive, name: str) -> Array:
+    # Not np.load, which allocates whatever the header claims.
+    data = archive.read(name)
+    stream, npy = io.BytesIO(data), np.lib.format
+    is_first_version = npy.read_magic(stream) == (1, 0)
+    read_layout = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_layout(stream)
+    if dtype.hasobject:
+        raise UnreadableTensorError("is an object array, which is never unpickled")
+    if dtype not in BY_DTYPE:
+        raise UnreadableTensorError(f"has the type {dtype}, which releases cannot carry")
+    flat = np.frombuffer(data, dtype, math.prod(shape), stream.tell())
+    return flat.reshape(shape, order="F" if is_fortran else "C")

@@ -8,7 +8,7 @@ import numpy as np
 
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.containers.pickles import Record
-from edge_pulse_cloud.checkpoints.errors import UnreadableTensorError
+from edge_pulse_cloud.checkpoints.contents import UnreadableTensorError
 
 _NUMPY_BUILDERS = re.compile(r"numpy\._?core\.(multiarray\._reconstruct|numeric\._frombuffer)")
 

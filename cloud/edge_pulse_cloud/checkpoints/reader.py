@@ -9,8 +9,7 @@ from edge_pulse.bundle.gates import Gates
 from edge_pulse.bundle.policy import POLICY_FILE, Linear, PolicyDescription
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.errors import EdgePulseError
-from edge_pulse_cloud.checkpoints.contents import Actor
-from edge_pulse_cloud.checkpoints.errors import NotACheckpointError, reading
+from edge_pulse_cloud.checkpoints.contents import Actor, NotACheckpointError, reading
 from edge_pulse_cloud.checkpoints.folders import read_files
 from edge_pulse_cloud.checkpoints.formats import open_contents
 from edge_pulse_cloud.checkpoints.options import ReadOptions

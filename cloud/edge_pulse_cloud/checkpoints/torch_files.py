@@ -13,11 +13,12 @@ from edge_pulse.codec.tensors import MAX_NAME_BYTES
 from edge_pulse.containers.pickles import Record, Unpickler
 from edge_pulse.containers.torch_zip import STORAGE_DTYPES
 from edge_pulse_cloud.checkpoints.archives import ZIP_MAGIC, Archive
-from edge_pulse_cloud.checkpoints.contents import Tensors, without_wrappers
-from edge_pulse_cloud.checkpoints.errors import (
+from edge_pulse_cloud.checkpoints.contents import (
     NotACheckpointError,
+    Tensors,
     UnreadableTensorError,
     cut_short,
+    without_wrappers,
 )
 from edge_pulse_cloud.checkpoints.pickled_arrays import array_of, is_array
 

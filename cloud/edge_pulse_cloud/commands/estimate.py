@@ -16,9 +16,8 @@ from edge_pulse_cloud.checkpoints import (
     read_options_from,
 )
 from edge_pulse_cloud.estimate.baselines import Weights
-from edge_pulse_cloud.estimate.links import bits_per_second
 from edge_pulse_cloud.estimate.measure import EXACT, measure
-from edge_pulse_cloud.estimate.report import as_text, summarise
+from edge_pulse_cloud.estimate.report import as_text, bits_per_second, summarise
 from edge_pulse_cloud.watch.names import precedes
 
 

@@ -1,11 +1,12 @@
-"""An estimate as JSON for programs, and as tables for people."""
+"""An estimate as JSON for programs and as tables for people, at a link's rate."""
 
+import argparse
+import re
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 from edge_pulse.events import printable
-from edge_pulse_cloud.estimate.links import rate_text
 from edge_pulse_cloud.estimate.measure import DENSE, EXACT, OURS, Costs, Estimate, total
 from edge_pulse_cloud.tables import table
 
@@ -23,6 +24,12 @@ paper's format: the positions and new values of changed weights, as in PULSE (ar
 Times are bytes over the rate. They leave out latency, loss, signatures and MQTT framing."""
 
 Report = dict[str, Any]
+
+_RATE = re.compile(
+    r"(\d+\.?\d*|\.\d+)\s*([kmg]?)(bits?|bytes?|b)(?:/s|/sec|ps)?", re.IGNORECASE | re.ASCII
+)
+_PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9}
+_MOST_BITS_PER_S = 1e15
 
 
 def summarise(estimate: Estimate, link_bits_per_s: float) -> Report:
@@ -124,3 +131,23 @@ def _duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+
+
+def bits_per_second(text: str) -> float:
+    """An argparse type for 64kbit, 1Mbit/s, 1.5Mbps or 100kB/s. A capital B alone is a byte."""
+    if found := _RATE.fullmatch(text.strip()):
+        amount, prefix, unit = found.groups()
+        is_bytes = unit == "B" or unit.lower().startswith("byte")
+        rate = float(amount) * _PREFIXES[prefix.lower()] * (8 if is_bytes else 1)
+        if 1 <= rate <= _MOST_BITS_PER_S:
+            return rate
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not a rate; write it with its unit, such as 64kbit, 1Mbit/s or 100kB/s"
+    )
+
+
+def rate_text(bits_per_s: float) -> str:
+    for prefix, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if bits_per_s >= size:
+            return f"{bits_per_s / size:g} {prefix}bit/s"
+    return f"{bits_per_s:g} bit/s"

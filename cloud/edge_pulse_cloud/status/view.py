@@ -1,39 +1,196 @@
 """Joins the catalogue, the reports and the enrolments into one view of a channel."""
 
+import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from functools import cache
 from typing import NamedTuple
 
 from msgspec import convert
-from msgspec.structs import asdict, astuple
+from msgspec.structs import asdict, astuple, replace
 
 from edge_pulse.catalogue.catalogue import Catalogue
-from edge_pulse.catalogue.channel import Channel
+from edge_pulse.catalogue.channel import Channel, Kind, Rule
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.report_writer import MAX_EVENTS_PER_DEVICE
-from edge_pulse.catalogue.reports import Reports, reporting_channels
+from edge_pulse.catalogue.reports import COUNTS, LastReport, Reports, Sums, reporting_channels
 from edge_pulse.catalogue.rollouts import RolloutProgress
 from edge_pulse.catalogue.schema import REPORTS
 from edge_pulse.keys.folders import Folder, enrolled_names, load_fleet, path_of
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name
+from edge_pulse.protocol.publisher.plan import Entry
+from edge_pulse.protocol.reports import tag_of
 from edge_pulse.publishing.lease import is_served
 from edge_pulse_cloud.status.model import (
     FORMAT,
+    SILENT_AFTER_S,
     ChannelStatus,
     Counts,
     Device,
     Event,
+    Presence,
+    Problem,
+    Published,
+    Rejection,
     ReleaseHistory,
+    Returns,
     Rollout,
+    Target,
+    Version,
+    Why,
 )
-from edge_pulse_cloud.status.releases import Releases
-from edge_pulse_cloud.status.reports import Devices
+
+_WHY: dict[Kind, Why] = {"canary": "canary", "group": "group_pin", "device": "device_pin"}
 
 RECENT_RELEASES = 40
 RECENT_EVENTS = 30
 RECENT_ROLLOUTS = 4
+
+
+class Releases:
+    """A channel's releases, and what each device should run. It lives for one transaction."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._versions, self.is_staged = channel.versions, channel.rollouts.is_staged()
+        self.origin_of = cache(channel.versions.origin_of)
+        self._own_rules = channel.deciding_rules()
+        self.groups: dict[str, list[str]] = {}
+        for group, members in channel.catalogue.groups().items():
+            for device in members:
+                self.groups.setdefault(device, []).append(group)
+
+        rule = channel.rule()
+        why: Why = "stable" if self.is_staged else "newest"
+        if rule and rule.kind == "channel":
+            why = "channel_pin"
+        elif rule and not self.is_staged and rule.origin not in self._versions.newest_published(1):
+            why = "rollback"
+        entry = channel.entry()
+        self.channel_target = self._target(entry, why) if entry else None
+
+    def target_of(self, device: str) -> Target | None:
+        rule = self._own_rules.get(device)
+        if rule is None:
+            return self.channel_target
+        return self._target(rule, _WHY[rule.kind], rule.name if rule.kind == "group" else None)
+
+    def version(self, number: int, tag: bytes) -> Version | None:
+        return Version(number, self.origin_of(number, tag), tag.hex()) if number else None
+
+    def describe(
+        self, versions: Iterable[int], devices: Counter[int], returns: Mapping[bytes, Returns]
+    ) -> list[Published]:
+        """Newest first."""
+        kept = set(self._versions.origins())
+        return [
+            Published(
+                version,
+                tag.hex(),
+                at,
+                who,
+                patch_bytes,
+                whole_bytes,
+                version in kept,
+                devices[version],
+                replace(returns[tag], origin=version) if tag in returns else None,
+            )
+            for version, tag, at, who, patch_bytes, whole_bytes in self._versions.publications(
+                versions
+            )
+        ]
+
+    def _target(self, wanted: Entry | Rule, why: Why, group: str | None = None) -> Target:
+        tag = tag_of(wanted.digest)
+        return Target(wanted.version, self.origin_of(wanted.version, tag), tag.hex(), why, group)
+
+
+class Devices:
+    """Lives for one transaction. Only enrolled devices count, so a revoked one leaves no mark."""
+
+    def __init__(self, reports: Reports, names: list[str], releases: Releases) -> None:
+        self._reports, self._names, self._releases = reports, names, releases
+
+    def describe(self, now: float, epoch: int, is_served: bool) -> list[Device]:
+        rows = {row.name: row for row in self._reports.devices()}
+        on_any_channel, releases = self._reports.names_on_any_channel(), self._releases
+        sums = self._reports.sums_by_device(self._names)
+        returns = {each.device: self._returns(each) for each in sums}
+        devices = []
+        for name in self._names:
+            unseen: Presence = "elsewhere" if name in on_any_channel else "never"
+            target = releases.target_of(name) if name in rows or unseen == "never" else None
+            device = Device(name, unseen, releases.groups.get(name, []), target)
+            if row := rows.get(name):
+                presence = _presence(row, now, is_served)
+                device = replace(device, presence=presence, returns=returns.get(name))
+                device = _judged(self._with_report(device, row), row, epoch)
+            devices.append(device)
+        return devices
+
+    def returns_by_tag(self, limit: int) -> dict[bytes, Returns]:
+        """Of the contents that had episodes most recently."""
+        returns: dict[bytes, Returns] = {}
+        for sums in self._reports.sums_by_content(self._names):
+            if not sums.is_mixed if sums.tag in returns else len(returns) < limit:
+                returns[sums.tag] = self._returns(sums)
+        return returns
+
+    def events(self, limit: int) -> list[Event]:
+        """Newest first."""
+        return [
+            Event(device, at, kind, version or None, self._releases.origin_of(version), reason)
+            for device, at, kind, version, reason in self._reports.events(self._names, limit)
+        ]
+
+    def _with_report(self, device: Device, row: LastReport) -> Device:
+        version = self._releases.version
+        rejected = version(row.rejected_version or 0, row.rejected_tag or b"")
+        return replace(
+            device,
+            seen_at=row.seen_at,
+            epoch=row.epoch,
+            held=version(row.held_version, row.held_tag),
+            active=version(row.active_version, row.active_tag),
+            rejection=rejected and Rejection(rejected, row.rejection or "", row.rejected_at or 0),
+            counts=Counts(*(int(getattr(row, name)) for name in COUNTS)),
+        )
+
+    def _returns(self, sums: Sums) -> Returns:
+        episodes, mean = sums.episodes, sums.returns / sums.episodes
+        spread = max(0.0, sums.squared_returns - sums.returns * mean)
+        deviation = math.sqrt(spread / (episodes - 1)) if episodes > 1 else None
+        origin = self._releases.origin_of(0, sums.tag)
+        return Returns(origin, episodes, mean, deviation, sums.falls, bool(sums.is_mixed))
+
+
+def _presence(row: LastReport, now: float, is_served: bool) -> Presence:
+    if not row.is_online:
+        return "stopped" if row.last_event == "stopped" else "offline"
+    if now - row.seen_at <= SILENT_AFTER_S:
+        return "online"
+    return "silent" if is_served else "unknown"  # nobody hears a report, or a will
+
+
+def _judged(device: Device, row: LastReport, epoch: int) -> Device:
+    wanted = device.target.tag if device.target else None
+    is_behind = wanted is not None and (device.running is None or device.running.tag != wanted)
+    # Without an active release, it has not shown that it got over its rejection.
+    is_rejecting = (
+        device.rejection is not None
+        and device.rejection.release.tag == wanted
+        and (is_behind or device.active is None)
+    )
+    found: dict[Problem, bool] = {
+        "rejected": is_rejecting,
+        "offline": device.presence == "offline",
+        "silent": device.presence == "silent",
+        "stale": bool(row.is_stale),
+        "old_keys": row.epoch < epoch,
+    }
+    problems = [problem for problem, is_found in found.items() if is_found]
+    return replace(device, problems=problems, is_behind=is_behind or is_rejecting)
 
 
 class _Reading(NamedTuple):

@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,14 +19,17 @@ from edge_pulse_cloud.checkpoints import (
     ReadOptions,
     read_checkpoint,
 )
+from edge_pulse_cloud.checkpoints.options import NO_NORMALIZER
+from edge_pulse_cloud.checkpoints.sb3_files import find_normaliser
 from edge_pulse_cloud.watch import names
 from edge_pulse_cloud.watch.folder import JobFolder, Stamp, stamp_of
-from edge_pulse_cloud.watch.normalisers import companions_of, require_fresh_normaliser
-from edge_pulse_cloud.watch.position import Order, Position, position_in
+from edge_pulse_cloud.watch.names import Order, Position, position_in
 
 RETRY_S = 5.0
 MISSING_FILES_S = 60.0  # how long a folder that lacks some of the last one's files may take
 _MOST_FAILURES_AT_START = 3  # or a missing option would be reported for every old checkpoint
+
+_MOST_EARLY_MS = 2000  # some scripts save the normaliser first
 
 
 @dataclass
@@ -240,3 +244,43 @@ def _behind(what: str, last: Position) -> str:
         f"skipped {what}: it is older than {last.other or last.name}, which is published; "
         "if a new job has begun in this folder, restart watch with --start-over"
     )
+
+
+def companions_of(path: Path, options: ReadOptions) -> list[Path]:
+    """The files saved along with `path`. A replay buffer may come before the normaliser."""
+    if path.suffix.lower() != ".zip" or options.files:
+        return []
+    companions = [other for other in path.parent.glob("*.pkl") if _is_of_same_step(path, other)]
+    with suppress(EdgePulseError):  # reading the zip reports it
+        if normaliser := _normaliser_of(path, options):
+            companions.append(normaliser)
+    return companions
+
+
+def require_fresh_normaliser(path: Path, options: ReadOptions, published_ms: int) -> None:
+    """Raise unless the zip has its own VecNormalize file, which is written after it."""
+    normaliser = _normaliser_of(path, options)
+    if normaliser is None or _is_of_same_step(path, normaliser):
+        return
+    if not normaliser.parent.resolve().is_relative_to(path.parent.resolve()):
+        return  # no part of this job, so it is meant to stay as it is
+    zip_ms, normaliser_ms = (file.stat().st_mtime_ns // 10**6 for file in (path, normaliser))
+    early_ms = zip_ms - normaliser_ms
+    is_the_last_ones = published_ms < zip_ms and abs(normaliser_ms - published_ms) < early_ms
+    if early_ms > _MOST_EARLY_MS or is_the_last_ones:
+        raise IncompleteError(
+            f"{normaliser} is older than it; save the normaliser with each checkpoint or, if its "
+            "statistics are frozen, pass a copy outside this folder as --normalizer"
+        )
+
+
+def _normaliser_of(path: Path, options: ReadOptions) -> Path | None:
+    if options.normalizer == NO_NORMALIZER:
+        return None
+    return Path(options.normalizer).expanduser() if options.normalizer else find_normaliser(path)
+
+
+def _is_of_same_step(path: Path, other: Path) -> bool:
+    """As CheckpointCallback names them: PREFIX_N_steps.zip and PREFIX_KIND_N_steps.pkl."""
+    ending = path.stem.split("_")[-2:]
+    return ending[-1] == "steps" and other.stem.split("_")[-2:] == ending

@@ -1,22 +1,36 @@
-"""Checks the broker's ACL on a channel's real topics.
+"""Checks what a broker lets through: under its ACL, up to which size, and between its nodes.
 
-Only empty messages are sent, which every party ignores. A broker may grant a subscription and then
-withhold its messages, so only a message that arrives proves the right to read.
+The channel's real topics get only empty messages, which every party ignores. A broker may grant a
+subscription and withhold its messages, so only a message that arrives proves the right to read.
 """
 
 import secrets
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
+from random import Random
 from typing import Literal
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from edge_pulse.cli.doctor.findings import Finding
 from edge_pulse.cli.doctor.probe import Probe
+from edge_pulse.errors import EdgePulseError
+from edge_pulse.mqtt.broker import Endpoint
+from edge_pulse.protocol.messages import MAX_CHUNKS, MAX_VERSION, Chunk, Head, Transfer
 from edge_pulse.protocol.topics import Topics
+from edge_pulse.protocol.wire import Wire
+from edge_pulse.trust.credentials import Fleet
 
 Role = Literal["publisher", "device"]
 Probes = dict[Role, Probe]  # one probe has both roles when they share a login
 
 GIVE_BOTH = "to find out, give --fleet, --identity and both logins"
+
+_SMALLER_CHUNK_BYTES = (32_768, 16_384, 8192, 4096, 2048, 1024)
+_MQTT_HEADER_BYTES = 9 + len(str(MAX_CHUNKS))  # and the topic of a transfer's first chunk
+
+_TRIES = 2  # a subscription takes a moment to become known on other nodes
 
 
 @dataclass(frozen=True)
@@ -153,3 +167,89 @@ def _check_excess(device: Probe, trials: list[_Trial]) -> Iterator[Finding]:
 
 def _grant(right: str, pattern: str) -> str:
     return f"allow it in the ACL; for Mosquitto, add `topic {right} {pattern}` under this user"
+
+
+def check_packet_size(probes: Probes, fleet: Fleet, topics: Topics, chunk_bytes: int) -> Finding:
+    path = _Path(probes, fleet, topics)
+    size = f"{path.packet_bytes(chunk_bytes):,} bytes"
+    carries = path.carries(chunk_bytes)
+    if carries:
+        return Finding("packet size", "ok", f"the broker carries our largest packet, {size}")
+    if carries is None:
+        message = f"could not tell whether the broker carries our largest packet, {size}"
+        remedy = GIVE_BOTH if len(probes) < 2 else None
+        return Finding("packet size", "unknown", message, remedy)
+    remedy = "raise its limit (in Mosquitto, max_packet_size and message_size_limit) to 65536"
+    smaller = (n for n in _SMALLER_CHUNK_BYTES if n < chunk_bytes and path.carries(n) is not False)
+    if fitting := next(smaller, None):
+        remedy += f", or publish with --chunk-bytes {fitting}"
+    message = f"the broker does not carry our largest packet, {size}"
+    return Finding("packet size", "failure", message, remedy)
+
+
+class _Path:
+    """Sends zeros to chunk topics on which only the doctor listens."""
+
+    def __init__(self, probes: Probes, fleet: Fleet, topics: Topics) -> None:
+        self._writer = probes.get("publisher") or probes["device"]
+        self._reader = probes.get("device") or probes["publisher"]
+        self._topics = topics
+        self._wire = Wire(fleet, "", Ed25519PrivateKey.generate(), Random())  # only to measure
+        # What becomes of a tiny message tells a size limit from the ACL.
+        self._small_refusal, self._small_arrives = self._send(1, is_expected=len(probes) > 1)
+
+    def packet_bytes(self, chunk_bytes: int) -> int:
+        topic = unused_chunk_topic(self._topics)
+        return self._message_bytes(chunk_bytes) + len(topic) + _MQTT_HEADER_BYTES
+
+    def carries(self, chunk_bytes: int) -> bool | None:
+        limit = getattr(self._writer.limits, "MaximumPacketSize", None)
+        if limit and limit < self.packet_bytes(chunk_bytes):
+            return False
+        refusal, arrives = self._send(self._message_bytes(chunk_bytes), self._small_arrives)
+        if arrives or self._small_arrives:
+            return arrives
+        if refusal and refusal != self._small_refusal:
+            return False
+        return True if self._writer.is_mqtt5 and not refusal else None
+
+    def _message_bytes(self, chunk_bytes: int) -> int:
+        head = self._wire.seal(Head(2**32 - 1, MAX_VERSION, bytes(32)))
+        transfer = Transfer(bytes(12), head, bytes(32), 2**40 - 1, chunk_bytes)
+        return len(self._wire.seal(Chunk(transfer, MAX_CHUNKS - 1, 2**32 - 1, bytes(chunk_bytes))))
+
+    def _send(self, size: int, is_expected: bool) -> tuple[str | None, bool]:
+        topic = unused_chunk_topic(self._topics)
+        self._reader.subscribe(topic)
+        refusal = self._writer.publish(topic, bytes(size)).refusal
+        arrives = not refusal and self._reader.hears(topic, is_expected)
+        self._reader.unsubscribe(topic)
+        return refusal, arrives
+
+
+def check_cluster(endpoints: list[Endpoint], topics: Topics) -> Iterator[Finding]:
+    """Each sends to the next on `head`, the one topic that a publisher both writes and reads."""
+    for source, sink in zip(endpoints, endpoints[1:] + endpoints[:1], strict=True):
+        way = f"from {source.name} to {sink.name}"
+        if _passes(source, sink, topics.head):
+            yield Finding("cluster", "ok", f"messages pass {way}")
+        elif _passes(source, source, topics.head):
+            remedy = "give only nodes of one cluster, or bridge ep/# both ways"
+            yield Finding("cluster", "failure", f"messages do not pass {way}", remedy)
+        else:
+            message = f"could not tell whether messages pass {way}"
+            yield Finding("cluster", "unknown", message, "to find out, use the publisher's login")
+
+
+def _passes(source: Endpoint, sink: Endpoint, topic: str) -> bool:
+    writer, reader = Probe(source), Probe(sink)
+    logins = writer.log_in() + reader.log_in()
+    with closing(writer), closing(reader):
+        for login in logins:
+            if login.status == "failure":
+                raise EdgePulseError(f"{login.message}; {login.remedy}")
+        reader.subscribe(topic)
+        return any(
+            not writer.publish(topic).refusal and reader.hears_empty(topic, is_expected=True)
+            for _ in range(_TRIES)
+        )

@@ -13,13 +13,17 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from edge_pulse.cli.config import Table, read_config
-from edge_pulse.cli.doctor.access import GIVE_BOTH, Probes, Role, check_access
-from edge_pulse.cli.doctor.cluster import check_cluster
+from edge_pulse.cli.doctor.access import (
+    GIVE_BOTH,
+    Probes,
+    Role,
+    check_access,
+    check_cluster,
+    check_packet_size,
+)
 from edge_pulse.cli.doctor.findings import Finding
 from edge_pulse.cli.doctor.keys import check_keys, check_private, failure_of
-from edge_pulse.cli.doctor.network import check_network
-from edge_pulse.cli.doctor.packet_size import check_packet_size
-from edge_pulse.cli.doctor.probe import Probe
+from edge_pulse.cli.doctor.probe import Probe, check_network
 from edge_pulse.cli.options import (
     add_broker_arguments,
     add_chunk_argument,

@@ -3,7 +3,7 @@ import pytest
 
 from edge_pulse import Publisher
 from edge_pulse.cli.main import main
-from edge_pulse_cloud.dashboard import feed
+from edge_pulse_cloud.dashboard import server
 from edge_pulse_cloud.dashboard.address import Address
 from edge_pulse_cloud.dashboard.server import Dashboard
 from edge_pulse_cloud.status.view import FleetView
@@ -32,6 +32,6 @@ def command(fleet, capsys):
 
 @pytest.fixture
 def dashboard(fleet, monkeypatch):
-    monkeypatch.setattr(feed, "LEAST_AGE_S", 0.05)
+    monkeypatch.setattr(server, "LEAST_AGE_S", 0.05)
     with Dashboard(FleetView(fleet), Address("127.0.0.1", 0)) as running:
         yield running

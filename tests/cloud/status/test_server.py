@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from edge_pulse.cli.main import main
-from edge_pulse_cloud.dashboard import feed, metrics, server
+from edge_pulse_cloud.dashboard import metrics, server
 from edge_pulse_cloud.dashboard.address import Address
 from edge_pulse_cloud.status.view import FleetView
 from support.reporting import enroll_quickly, report, reports_of, totals_of
@@ -68,7 +68,7 @@ def test_metrics_parse_and_their_series_are_bounded(fleet, enroll, publish, dash
 
 
 def test_viewers_share_one_reading(enroll, dashboard, monkeypatch):
-    monkeypatch.setattr(feed, "LEAST_AGE_S", 3600)
+    monkeypatch.setattr(server, "LEAST_AGE_S", 3600)
     first = ask(dashboard.url, "/status.json")[1]
     enroll("a")
     assert ask(dashboard.url, "/status.json")[1] == first

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from edge_pulse import apply_patch, encode_patch
 from edge_pulse.cli.main import main
-from edge_pulse_cloud.estimate.links import bits_per_second
+from edge_pulse_cloud.estimate.report import bits_per_second
 
 
 @pytest.fixture

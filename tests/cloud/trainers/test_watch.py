@@ -13,8 +13,7 @@ from edge_pulse import Publisher, Subscriber
 from edge_pulse.cli.main import main
 from edge_pulse_cloud.checkpoints import ReadOptions
 from edge_pulse_cloud.watch.folder import JobFolder
-from edge_pulse_cloud.watch.names import order_of, series_of
-from edge_pulse_cloud.watch.position import Position, position_in
+from edge_pulse_cloud.watch.names import Position, order_of, position_in, series_of
 from edge_pulse_cloud.watch.watcher import MISSING_FILES_S
 from support.watching import Job
 

@@ -12,9 +12,8 @@ from edge_pulse.bundle.experience import encode_segment
 from edge_pulse.bundle.exploration import Exploration, Lockstep
 from edge_pulse_cloud.learner.batch import join_segments
 from edge_pulse_cloud.learner.config import PPOConfig
-from edge_pulse_cloud.learner.learner import Learner
+from edge_pulse_cloud.learner.learner import Learner, clipped_objective, decouple
 from edge_pulse_cloud.learner.networks import ActorCritic
-from edge_pulse_cloud.learner.ppo import clipped_objective, decouple
 from edge_pulse_cloud.training.fleet_settings import FleetSettings
 from edge_pulse_cloud.training.pool import Pool
 from support.segments import segment

@@ -6,9 +6,8 @@ import torch
 
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.learner.config import PPOConfig
-from edge_pulse_cloud.learner.learner import Learner
+from edge_pulse_cloud.learner.learner import Learner, estimate_advantages
 from edge_pulse_cloud.learner.networks import RunningMoments
-from edge_pulse_cloud.learner.ppo import estimate_advantages
 from edge_pulse_cloud.learner.tasks import resolve_task
 
 
