@@ -4,6 +4,7 @@ It reads the arguments themselves: argparse's own help varies with the terminal 
 """
 
 import argparse
+import inspect
 import re
 from collections import Counter
 from importlib.metadata import entry_points
@@ -42,9 +43,10 @@ class _Group(NamedTuple):
 def render() -> str:
     commands = {}
     for entry in sorted(entry_points(group="edge_pulse.commands"), key=lambda entry: entry.name):
-        module = entry.load()
-        commands[entry.name] = _Parser(prog=entry.name, description=module.__doc__)
-        module.add_arguments(commands[entry.name])
+        code = entry.load()
+        commands[entry.name] = _Parser(prog=entry.name, description=inspect.getdoc(code))
+        add_arguments = code if callable(code) else code.add_arguments
+        add_arguments(commands[entry.name])
     parsers = [parser for command in commands.values() for parser in command.tree()]
     uses = Counter(group for parser in parsers for group in _groups(parser) if group.heading)
     shared = [g for g, count in uses.items() if count > 1 and len(g.rows) >= _LEAST_SHARED_ROWS]

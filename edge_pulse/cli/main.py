@@ -1,9 +1,11 @@
 """Finds a subcommand by its entry point and runs it.
 
-A subcommand is a module with a docstring, `add_arguments(parser)` and `run(args) -> int`. It
-imports heavy dependencies inside `run`, so that `--help` works without any extra.
+A subcommand is a module with a docstring, `add_arguments(parser)` and `run(args) -> int`. Small
+ones share a module: each is a function with a docstring, which adds the arguments to a parser and
+sets `run` as a default. Heavy imports wait until `run`, so that `--help` works without any extra.
 """
 
+import inspect
 import io
 import logging
 import sys
@@ -51,9 +53,12 @@ def _parser(chosen: str) -> Parser:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     commands = entry_points(group=_COMMANDS)
     for command in commands.select(name=chosen) or commands:
-        module = command.load()
-        summary = module.__doc__.splitlines()[0]
-        subparser = subparsers.add_parser(command.name, help=summary, description=module.__doc__)
-        module.add_arguments(subparser)
-        subparser.set_defaults(run=module.run)
+        code = command.load()
+        text = inspect.cleandoc(code.__doc__)
+        subparser = subparsers.add_parser(command.name, help=text.splitlines()[0], description=text)
+        if callable(code):
+            code(subparser)
+        else:
+            code.add_arguments(subparser)
+            subparser.set_defaults(run=code.run)
     return parser

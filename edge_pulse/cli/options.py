@@ -50,36 +50,6 @@ def add_rounding_arguments(parser: argparse.ArgumentParser, default: str) -> Non
     )
 
 
-def add_precision_arguments(parser: argparse.ArgumentParser) -> None:
-    """For commands that publish checkpoints, which cannot be put under an action budget."""
-    add = parser.add_argument_group("numbers").add_argument
-    add(
-        "--precision",
-        type=str.lower,
-        choices=PRECISIONS,
-        default="exact",
-        help="bf16 and fp16 round the published copy of the weights (default: %(default)s)",
-    )
-    add("--keep-exact", action="append", metavar="PATTERN", help="tensors never to round")
-    add("--allow-infinite", action="append", metavar="PATTERN", help="tensors that may hold one")
-
-
-def add_history_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--history",
-        type=whole_number(1),
-        metavar="N",
-        help="releases that the channel keeps from now on; a device further behind gets a "
-        "snapshot (default: as last given, or else 64)",
-    )
-    parser.add_argument(
-        "--history-bytes",
-        type=whole_number(1),
-        metavar="N",
-        help="the most that those releases may take (default: as last given, or else 1 GiB)",
-    )
-
-
 def add_chunk_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--chunk-bytes",
@@ -88,14 +58,6 @@ def add_chunk_argument(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the most data that a publisher puts in one message (default: %(default)s)",
     )
-
-
-def add_trust_arguments(parser: argparse.ArgumentParser) -> None:
-    """For commands that change trust. Call it first: the fleet folder is the first argument."""
-    add = parser.add_argument
-    add("fleet", type=Path, metavar="FLEET_DIR", help="the fleet folder")
-    add("--root-key", type=Path, metavar="FILE", help="the root key, if it was moved")
-    add("--reason", default="", metavar="TEXT", help="why, for the audit log")
 
 
 class _NotAFlag(argparse.Action):

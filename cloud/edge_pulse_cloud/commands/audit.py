@@ -15,7 +15,7 @@ from edge_pulse.catalogue.audit import PUBLISH, AuditEntry
 from edge_pulse.catalogue.catalogue import Catalogue
 from edge_pulse.cli.options import whole_number
 from edge_pulse.cli.parser import CommandLineOnly
-from edge_pulse_cloud.operations.arguments import add_fleet_argument
+from edge_pulse_cloud.commands.options import add_fleet_argument
 from edge_pulse_cloud.operations.folder import (
     fleet_folder,
     has_catalogue,

@@ -13,7 +13,7 @@ from edge_pulse.catalogue.audit import operator
 from edge_pulse.catalogue.catalogue import Catalogue
 from edge_pulse.catalogue.channel import Channel
 from edge_pulse.names import checked_name
-from edge_pulse_cloud.operations.arguments import add_fleet_argument, add_reason_argument
+from edge_pulse_cloud.commands.options import add_fleet_argument, add_reason_argument
 from edge_pulse_cloud.operations.folder import (
     fleet_folder,
     has_catalogue,

@@ -9,16 +9,8 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
-from edge_pulse import Publisher
 from edge_pulse.bundle.precision import Precision
-from edge_pulse.cli.options import (
-    add_broker_arguments,
-    add_chunk_argument,
-    add_history_arguments,
-    add_precision_arguments,
-    broker_from,
-    number,
-)
+from edge_pulse.cli.options import broker_from, number
 from edge_pulse.errors import EdgePulseError, MessageError
 from edge_pulse.events import emit, printable
 from edge_pulse.keys.folders import load_publisher, path_of
@@ -29,6 +21,12 @@ from edge_pulse.protocol.messages import Fetch
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import kind_of
 from edge_pulse_cloud.checkpoints import add_read_arguments, read_checkpoint, read_options_from
+from edge_pulse_cloud.commands.options import (
+    add_precision_arguments,
+    add_publisher_arguments,
+    precision_from,
+    publisher_from,
+)
 
 _FIRST_REQUEST_S = 3.0  # a head may be held for 2 s, and a device asks within 0.6 s of it
 _NEXT_REQUEST_S = 5.0
@@ -50,38 +48,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_read_arguments(parser)
     add_precision_arguments(parser)
-    add_history_arguments(parser)
-    add_chunk_argument(parser)
-    add_broker_arguments(parser, required=False)  # a dry run needs none
+    add_publisher_arguments(parser, needs_broker=False)  # a dry run needs none
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.files and args.precision != "exact":
-        raise EdgePulseError("--files ships bytes as they are; leave out --precision")
+    precision = precision_from(args)
     if not args.dry_run and not (args.fleet and args.broker):
         raise EdgePulseError("publishing needs --fleet and --broker; --dry-run needs neither")
     broker = None if args.dry_run else broker_from(args)
     checkpoint = read_checkpoint(args.path, read_options_from(args))
     for note in checkpoint.notes:
         print(printable(note), flush=True)
-    keep_exact, allow_infinite = args.keep_exact or (), args.allow_infinite or ()
     if broker is None:
-        Precision(args.precision, keep_exact, allow_infinite).prepare(checkpoint.weights)
+        rules = Precision(args.precision, precision["keep_exact"], precision["allow_infinite"])
+        rules.prepare(checkpoint.weights)
         print("dry run: nothing was published")
         return 0
 
-    with Publisher(
-        args.fleet,
-        broker,
-        args.channel,
-        precision=args.precision,
-        keep_exact=keep_exact,
-        allow_infinite=allow_infinite,
-        history=args.history,
-        history_bytes=args.history_bytes,
-        chunk_bytes=args.chunk_bytes,
-        keep_gpu_copy=False,
-    ) as publisher:
+    with publisher_from(args, broker, **precision, keep_gpu_copy=False) as publisher:
         receipt = publisher.publish(
             checkpoint.weights,
             files=checkpoint.files,

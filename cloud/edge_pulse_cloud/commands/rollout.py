@@ -22,7 +22,7 @@ from edge_pulse.names import DEFAULT_CHANNEL, checked_name
 from edge_pulse.publishing.lease import is_served
 from edge_pulse.rollouts import controls
 from edge_pulse.rollouts.engine import some_names
-from edge_pulse_cloud.operations.arguments import add_fleet_argument
+from edge_pulse_cloud.commands.options import add_fleet_argument
 from edge_pulse_cloud.operations.folder import fleet_folder
 
 JSON_FORMAT = 1

@@ -3,29 +3,23 @@
 import argparse
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
-from edge_pulse import Publisher
-from edge_pulse.cli.options import (
-    add_broker_arguments,
-    add_chunk_argument,
-    add_history_arguments,
-    broker_from,
-)
+from edge_pulse.cli.options import broker_from
 from edge_pulse.cli.signals import stop_signals
 from edge_pulse.events import emit
+from edge_pulse_cloud.commands.options import (
+    add_fleet_argument,
+    add_publisher_arguments,
+    publisher_from,
+)
 from edge_pulse_cloud.dashboard.address import DEFAULT_ADDRESS, address_in, host_name_in
 
 _STOP_POLL_S = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--fleet", type=Path, required=True, metavar="FLEET_DIR", help="the fleet folder"
-    )
-    add_history_arguments(parser)
-    add_chunk_argument(parser)
-    add_broker_arguments(parser)
+    add_fleet_argument(parser)
+    add_publisher_arguments(parser)
     add = parser.add_argument_group("read-only dashboard and Prometheus metrics").add_argument
     add("--dashboard", action=argparse.BooleanOptionalAction, default=True, help="default: on")
     add(
@@ -48,16 +42,7 @@ def run(args: argparse.Namespace) -> int:
     from edge_pulse_cloud.status.view import FleetView
 
     with stop_signals() as stopping, ExitStack() as stack:
-        stack.enter_context(
-            Publisher(
-                args.fleet,
-                broker_from(args),
-                args.channel,
-                history=args.history,
-                history_bytes=args.history_bytes,
-                chunk_bytes=args.chunk_bytes,
-            )
-        )
+        stack.enter_context(publisher_from(args, broker_from(args)))
         if args.dashboard:
             view = FleetView(args.fleet, args.channel)
             url = stack.enter_context(Dashboard(view, args.listen, args.allow_host or ())).url

@@ -15,21 +15,15 @@ from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from edge_pulse import Publisher, Uploads
-from edge_pulse.cli.options import (
-    add_broker_arguments,
-    add_chunk_argument,
-    add_history_arguments,
-    add_rounding_arguments,
-    broker_from,
-    whole_number,
-)
+from edge_pulse import Uploads
+from edge_pulse.cli.options import add_rounding_arguments, broker_from, whole_number
 from edge_pulse.cli.signals import stop_signals
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
 from edge_pulse.extras import require_extra
 from edge_pulse.keys.folders import load_fleet
 from edge_pulse.names import checked_name
+from edge_pulse_cloud.commands.options import add_publisher_arguments, publisher_from
 from edge_pulse_cloud.learner.config import PPOConfig
 from edge_pulse_cloud.learner.mujoco_warnings import log_mujoco_warnings
 from edge_pulse_cloud.training.fleet_settings import add_fleet_arguments, fleet_settings_from
@@ -65,10 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="environment steps in all, counting those before a resume; rounded up to an update",
     )
-    add_broker_arguments(parser)
+    add_publisher_arguments(parser)
     add_rounding_arguments(parser, default="exact weights")
-    add_history_arguments(parser)
-    add_chunk_argument(parser)
     add("--json", action="store_true", help="print one JSON event a line")
     add("--device", default="auto", help="cpu, cuda or cuda:N (default: cuda when present)")
     add(
@@ -184,15 +176,7 @@ def _train(
     with (
         learner,
         checkpoints.claim_channel(args.fleet, channel),
-        Publisher(
-            args.fleet,
-            broker=broker,
-            channel=channel,
-            precision=args.precision or "exact",
-            history=args.history,
-            history_bytes=args.history_bytes,
-            chunk_bytes=args.chunk_bytes,
-        ) as publisher,
+        publisher_from(args, broker, precision=args.precision or "exact") as publisher,
         ExitStack() as resources,
     ):
         feed = None

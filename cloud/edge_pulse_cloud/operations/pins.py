@@ -1,7 +1,6 @@
 """Pins, unpins and rolls back a channel, a group or devices, in one audited transaction."""
 
 import argparse
-from collections.abc import Callable
 from pathlib import Path
 
 from edge_pulse.catalogue.audit import operator
@@ -10,28 +9,9 @@ from edge_pulse.catalogue.versions import Content
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.rollouts.eligibility import enact
 from edge_pulse.rollouts.stages import ended
-from edge_pulse_cloud.operations.folder import (
-    fleet_folder,
-    known_devices,
-    known_group,
-    opened_channel,
-)
+from edge_pulse_cloud.operations.folder import known_devices, known_group
 from edge_pulse_cloud.operations.outcome import cause_of, outcome
-from edge_pulse_cloud.operations.wording import listed, say
-
-
-def change_pins(args: argparse.Namespace, change: Callable[["Pins"], None]) -> int:
-    """Print what was done only once it is stored."""
-    folder = fleet_folder(args.fleet)
-    with opened_channel(folder, args.channel) as channel:
-
-        def work() -> list[str]:
-            pins = Pins(folder, channel, args)
-            change(pins)
-            return pins.report()
-
-        say(channel.change(work))
-    return 0
+from edge_pulse_cloud.operations.wording import listed
 
 
 class Pins:
