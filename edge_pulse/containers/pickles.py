@@ -57,12 +57,12 @@ class Unpickler:
     def position(self) -> int:
         return self._stream.tell()
 
-    def load(self) -> Any:
+    def load(self, max_opcodes: int = MAX_OPCODES) -> Any:
         self._stack: list[Any] = []
         self._marked: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
         opcodes = pickletools.genops(self._stream)
-        for _ in range(MAX_OPCODES):
+        for _ in range(max_opcodes):
             try:
                 opcode, argument, _position = next(opcodes)
             except ValueError:
@@ -72,7 +72,7 @@ class Unpickler:
             if opcode.name == "STOP":
                 return self._stack.pop()
             self._replay(opcode.name, argument)
-        raise ValueError(f"its pickle has more than {MAX_OPCODES} opcodes")
+        raise ValueError(f"its pickle has more than {max_opcodes} opcodes")
 
     def _replay(self, opcode: str, argument: Any) -> None:
         stack = self._stack

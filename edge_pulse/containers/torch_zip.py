@@ -72,7 +72,7 @@ def _mentioned(pickled: bytes) -> dict[str, tuple[np.dtype[Any], list[list[int]]
     """By key, in order of first mention: a storage's dtype, and the shapes of its views."""
     reader = Unpickler(pickled)
     try:
-        reader.load()
+        reader.load(max_opcodes=_MAX_PICKLE_BYTES)
     except (CutShortError, *_PICKLE_ERRORS):  # the archive is whole, so waiting will not help
         raise MalformedError from None
     storages: dict[str, tuple[np.dtype[Any], list[list[int]]]] = {}
