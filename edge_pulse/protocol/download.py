@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from math import inf
 from random import Random
 
+from msgspec.structs import replace
+
 from edge_pulse.protocol.messages import MAX_FETCH_CHUNKS, SignedHead, Transfer
 from edge_pulse.protocol.pacing import RateLimit
 
@@ -33,7 +35,15 @@ class Chunks:
 class Download(Chunks):
     def __init__(self, transfer: Transfer, target: SignedHead) -> None:
         super().__init__(transfer)
-        self.target = target
+        self.target, self.is_inherited = target, False
+
+    def inherit(self, earlier: "Download") -> None:
+        """Take the chunks of what should be the same bytes, which other keys had signed."""
+        ours, theirs = self.transfer, earlier.transfer
+        is_alike = replace(theirs, id=ours.id, head=ours.head) == ours
+        if is_alike and earlier.target.head.digest == self.target.head.digest:
+            self.chunks, self.missing_bytes = earlier.chunks, earlier.missing_bytes
+            self.is_inherited = True
 
 
 @dataclass

@@ -32,7 +32,7 @@ class EpisodeTotals(Struct, frozen=True, array_like=True):
 
 class Rejection(Struct, frozen=True, array_like=True):
     version: _AnyVersion
-    tag: Tag
+    tag: Tag  # empty if the fault is the device's, such as a full disk, and not the content's
     reason: Annotated[str, Meta(max_length=MAX_REASON_BYTES)]
 
 
@@ -50,6 +50,12 @@ class ReportBody(Struct, frozen=True, array_like=True):
     missed_deadlines: Count = 0
     rejection: Rejection | None = None  # left out once the cloud has confirmed it
     episode_totals: Annotated[tuple[EpisodeTotals, ...], Meta(max_length=MAX_EPISODE_TOTALS)] = ()
+
+
+class CalledBody(ReportBody, frozen=True):
+    """What a device adds while a publisher waits for it."""
+
+    download: tuple[Count, Count] = (0, 0)  # the bytes that it has of a transfer, and its size
 
 
 class Report(Struct, frozen=True, array_like=True):
@@ -78,6 +84,7 @@ class Answer(Struct, frozen=True, array_like=True):
     """Names one report, so it cannot be older than that.
 
     If `run` is not the report's, the report was refused, and the device goes on under this one.
+    One that names no report is a *call*: a publisher waits to hear what becomes of `version`.
     """
 
     device: Name
@@ -85,6 +92,11 @@ class Answer(Struct, frozen=True, array_like=True):
     run: Count
     sequence: Count
     version: _AnyVersion  # what the device should hold by now
+
+
+def call_to(device: str, version: int) -> Answer:
+    """Sequences start at 1, so a device that knows no calls ignores it."""
+    return Answer(device, b"", 0, 0, version)
 
 
 def tag_of(digest: bytes) -> bytes:

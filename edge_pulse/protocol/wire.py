@@ -26,7 +26,7 @@ from edge_pulse.protocol.messages import (
     SignedHead,
     Status,
 )
-from edge_pulse.protocol.reports import Answer, Farewell, Report, ReportBody
+from edge_pulse.protocol.reports import Answer, CalledBody, Farewell, Report, ReportBody
 from edge_pulse.trust import cipher
 from edge_pulse.trust.credentials import (
     SIGNATURE_BYTES,
@@ -90,6 +90,9 @@ class Wire:
 
     def open_report_body(self, report: Report) -> ReportBody:
         return unpack(ReportBody, self._decrypted(report.body))
+
+    def open_called_body(self, report: Report) -> CalledBody:
+        return unpack(CalledBody, self._decrypted(report.body))
 
     def open_signed(self, kind: type[_Signed], payload: bytes) -> _Signed:
         """Open a publisher's reply of the kind told by `kind_of`."""

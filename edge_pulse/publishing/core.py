@@ -67,7 +67,7 @@ class PublisherCore:
             resources.callback(self.lease.close)
             self._reports = ReportWriter(folder, channel, wall_clock, open_database)
             resources.callback(self._reports.close)
-            self.serve(now, is_takeover=False)
+            self.serve(now)
             self._resources = resources.pop_all()
 
     def add(self, packed: Mapping[str, object]) -> Entry:
@@ -77,12 +77,12 @@ class PublisherCore:
             own.change(lambda: None if own.rules("stable") else adopt_first_release(own))
         return self.releases.add(lambda previous: _hashed_copy(packed, previous), self._who)
 
-    def serve(self, now: float, is_takeover: bool = True) -> Service | None:
+    def serve(self, now: float) -> Service | None:
         """Return the service, unless another process holds the lease."""
         if self.service is None and self.lease.acquire(self._holder):
             shared = self._folder, self._served, self._reports, self._rng, self._chunk_bytes
             try:
-                self.service = Service(now, *shared, is_takeover)
+                self.service = Service(now, *shared)
             except BaseException:
                 self.lease.release()  # another process may do better
                 raise
@@ -98,7 +98,7 @@ class PublisherCore:
         if service is None:
             return True
         sent = self._served.plan().channel
-        if not (service.finish(now) and is_flushed):
+        if not (service.finish() and is_flushed):
             return False
         self._save_reports()
         self.lease.release()

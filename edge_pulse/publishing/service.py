@@ -33,7 +33,6 @@ class Service:
         reports: ReportWriter,
         rng: Random,
         chunk_bytes: int,
-        is_takeover: bool,
     ) -> None:
         self._folder, self._channel, self._reports = folder, channel, reports
         self._rng, self._chunk_bytes = rng, chunk_bytes
@@ -42,8 +41,7 @@ class Service:
         self._is_online = self._is_staged = False
         self._key_errors = Repeats()
         self._notices: list[Action] = []
-        # The last holder may have gone before it sent the newest release.
-        self._load_keys(must_be_fetched=is_takeover)
+        self._load_keys()
         self._do_chores(now)  # the stored reports must be known before a new one arrives
 
     def connected(self, now: float) -> None:
@@ -79,15 +77,15 @@ class Service:
             inf if self._has_current_keys else self._keys_at,
         )
 
-    def finish(self, now: float) -> bool:
-        """Return whether the channel's release has been handed over."""
-        return self._has_current_keys and self.sender.finish(now)
+    def finish(self) -> bool:
+        """Return whether the channel's release has been announced."""
+        return self._has_current_keys and self.sender.finish()
 
     @property
     def _has_current_keys(self) -> bool:
         return trust_stamp(self._folder) == self._stamp
 
-    def _load_keys(self, must_be_fetched: bool) -> None:
+    def _load_keys(self) -> None:
         stamp, identity = trust_stamp(self._folder), load_publisher(self._folder)
         self.sender = Sender(
             identity,
@@ -96,7 +94,6 @@ class Service:
             self._reports,
             self._rng,
             pushed=self._channel.plan().channel,
-            must_be_fetched=must_be_fetched,
             chunk_bytes=self._chunk_bytes,
             adopt_trust=self._adopt,
         )
@@ -104,7 +101,7 @@ class Service:
 
     def _follow_keys(self, now: float) -> None:
         try:
-            self._load_keys(must_be_fetched=True)
+            self._load_keys()
         except StoreError as error:
             # The old Sender only listens now: after a restore, more trust lists may be coming.
             self.sender.disconnected()

@@ -24,6 +24,7 @@ from edge_pulse.protocol.device.keyring import Keyring
 from edge_pulse.protocol.device.receiver import Receiver
 from edge_pulse.protocol.device.reporter import DEFAULT_TIMING, Reporter, ReportTiming
 from edge_pulse.protocol.device.uploader import Uploader
+from edge_pulse.protocol.download import Download
 from edge_pulse.protocol.messages import Grant, Head, Pull
 from edge_pulse.protocol.reports import Answer, ReportBody, tag_of
 from edge_pulse.protocol.topics import Topics
@@ -38,6 +39,7 @@ from edge_pulse.subscribing.telemetry import Telemetry
 from edge_pulse.trust.credentials import DeviceIdentity, TrustList
 
 _RETRY_SAVE_S = 5.0
+_TRIES_BEFORE_TELLING = 3  # the first failures make room, which is often enough
 
 
 class SubscriberCore:
@@ -59,7 +61,8 @@ class SubscriberCore:
         self._name, self._disk = identity.name, disk
         self.dropped, self.telemetry = 0, Telemetry()
         self._notices: deque[Action] = deque(maxlen=1024)
-        self._store_errors, self._save_at, self._room_lacked = Repeats(), -inf, 0
+        self._store_errors, self._save_at = Repeats(), -inf
+        self._room_lacked = self._postponed = 0
         self._state = StateStore(disk, identity.fleet)
         self._wire = wire = Wire(self._state.fleet, channel, identity.signing_key, rng)
         self.store = store = ReleaseStore(disk, wire.open_head, max_bytes)
@@ -82,7 +85,9 @@ class SubscriberCore:
             on_too_large=lambda head: self.selection.pass_over(head, too_large),
             is_stored=lambda digest: store.head_with(digest) is not None,
         )
-        self.sync = Sync(self.receiver, store, spool, max_bytes, self._notices.append)
+        self.sync = Sync(
+            self.receiver, store, spool, max_bytes, self._notices.append, self.selection.pass_over
+        )
         topic = topics.from_device(identity.name)
         self._keyring = Keyring(identity, wire, topic)
         self.outbox = outbox = Outbox(disk, max_outbox_bytes)
@@ -91,7 +96,14 @@ class SubscriberCore:
             wire, up_topic, identity.certificate, rng, outbox.newest, outbox.done
         )
         self.reporter = Reporter(
-            wire, topic, identity.certificate, instance, rng, timing, self._report_body
+            wire,
+            topic,
+            identity.certificate,
+            instance,
+            rng,
+            timing,
+            self._report_body,
+            lambda: self.receiver.progress,
         )
 
     @property
@@ -142,19 +154,20 @@ class SubscriberCore:
         if download is None:
             return False
         if self._wire.fleet is not self._state.fleet:
-            self.receiver.postpone(now)  # it could not boot without the keys
+            # It could not boot without the keys.
+            self._postpone(now, download, f"cannot store the fleet's new keys in {self._disk}")
             return False
         try:
             arrival = self.sync.store(now, download, keep=lambda: self.selection.heads_to_keep)
         except (NoMemoryError, StoreError) as error:
-            self.receiver.postpone(now)
+            self._postpone(now, download, str(error))
             self._tell_of_store_error(now, str(error))
             if is_full(error.__cause__):
                 # A small patch may have to be stored as a snapshot, so ask for more each time.
                 self._room_lacked = min(max(4 * self._room_lacked, download.transfer.size), 2**40)
                 self.outbox.make_room(self._room_lacked)
             return True
-        self._room_lacked = 0
+        self._room_lacked = self._postponed = 0
         if arrival:
             self.telemetry.whole_bytes += arrival.stored.content.nbytes * arrival.is_other_content
             self.selection.consider(*arrival)
@@ -188,6 +201,12 @@ class SubscriberCore:
         except OSError as error:
             self._retry_saving(now, error)
 
+    def _postpone(self, now: float, download: Download, problem: str) -> None:
+        self.receiver.postpone(now)
+        self._postponed += 1
+        if self._postponed >= _TRIES_BEFORE_TELLING:
+            self.selection.report_trouble(download.target.head.version, problem)
+
     def _retry_saving(self, now: float, error: OSError) -> None:
         self._save_at = now + _RETRY_SAVE_S
         self._tell_of_store_error(
@@ -213,6 +232,7 @@ class SubscriberCore:
             answer = self._wire.open_signed(Answer, payload)
             if answer.device == self._name:
                 self.reporter.answered(now, answer)
+                self.selection.heard(self.reporter.heard_rejection)
         elif kind is Pull:
             pull = self._wire.open_signed(Pull, payload)
             if pull.device == self._name:
@@ -250,6 +270,6 @@ class SubscriberCore:
             bytes_sent=telemetry.bytes_sent,
             whole_bytes=telemetry.whole_bytes,
             missed_deadlines=telemetry.missed_deadlines,
-            rejection=self.selection.decisions.last_rejection,
+            rejection=self.selection.rejection_to_report,
             episode_totals=telemetry.episode_totals,
         )

@@ -29,6 +29,7 @@ from edge_pulse.subscribing.state_store import StateStore
 
 Prepare = Callable[[Release], object]
 MAX_REJECTED = 2048  # more than a store holds
+MAX_UNHEARD = 16
 _MOST_FALLBACKS_TRIED = 16
 _MOST_DEATHS = 3
 
@@ -54,6 +55,8 @@ class Selection:
         self._fallback: Ready | None = None
         self._has_taken = self._is_booting = self.needs_replacement = False
         self.rejections = 0
+        self._heard: Rejection | None = None  # the last rejection, once the cloud has it
+        self._trouble: Rejection | None = None
 
     @property
     def active(self) -> Head | None:
@@ -67,6 +70,27 @@ class Selection:
             spare = self.decisions.confirmed or (self._fallback and self._fallback.head)
             in_use = {ready.head for ready in (self.current, self._in_use) if ready}
             return in_use | {spare} if spare else in_use
+
+    @property
+    def rejection_to_report(self) -> Rejection | None:
+        """A report has room for one, so they take turns, oldest first."""
+        decisions = self.decisions
+        if decisions.unheard:
+            return decisions.unheard[0]
+        last = decisions.last_rejection
+        return self._trouble if self._trouble and last == self._heard else last
+
+    def heard(self, rejection: Rejection | None) -> None:
+        with self._lock:
+            decisions = self.decisions
+            if decisions.unheard[:1] == (rejection,):
+                self.decisions = replace(decisions, unheard=decisions.unheard[1:])
+            elif rejection == decisions.last_rejection:
+                self._heard = rejection
+
+    def report_trouble(self, version: int, reason: str) -> None:
+        """Tell the cloud that a fault of this device holds a release up. Nothing is stored."""
+        self._trouble = Rejection(version, b"", shortened(reason))
 
     def boot(self) -> None:
         self._is_booting = True
@@ -141,7 +165,11 @@ class Selection:
         reason = shortened(reason)
         with self._lock:
             rejection = Rejection(head.version, tag_of(head.digest), reason)
-            self.decisions = replace(self.decisions, last_rejection=rejection)
+            unheard, last = self.decisions.unheard, self.decisions.last_rejection
+            if last and last not in (self._heard, rejection):
+                unheard = (*unheard, last)[-MAX_UNHEARD:]
+            self.decisions = replace(self.decisions, last_rejection=rejection, unheard=unheard)
+            self._trouble = None
             self._note_choice()
             self.rejections += 1
         fields = {"version": head.version, "reason": reason}

@@ -24,6 +24,7 @@ class Decisions(msgspec.Struct, frozen=True, array_like=True):
     passed_over: tuple[int, int] = (0, 0)  # up to this order, `chosen` was preferred to the rest
     chosen: Head | None = None
     confirmed: Head | None = None
+    unheard: tuple[Rejection, ...] = ()  # those before the last that the cloud has not confirmed
 
 
 class _Learned(msgspec.Struct, array_like=True):

@@ -30,9 +30,10 @@ class Sync:
         spool: Spool,
         max_bytes: int,
         tell: Callable[[Notice], None],
+        on_given_up: Callable[[Head, str], None],
     ) -> None:
         self._receiver, self._store, self._spool = receiver, store, spool
-        self._max_bytes, self._tell = max_bytes, tell
+        self._max_bytes, self._tell, self._on_given_up = max_bytes, tell, on_given_up
         self.patches = self.snapshots = 0
         for chunk in spool.load():
             receiver.restore(chunk)
@@ -50,11 +51,14 @@ class Sync:
         except TooLargeError:
             self._receiver.too_large(head)
         except (MessageError, PatchError) as error:
-            self._receiver.unusable(now, download)
-            remedy = "asking for a snapshot" if is_patch else "waiting for a newer release"
+            is_hopeful = self._receiver.unusable(now, download)
+            retry = "fetching it again" if download.is_inherited else "asking for a snapshot"
+            remedy = retry if is_hopeful else "waiting for a newer release"
             message = f"cannot apply version {head.version}: {error}; {remedy}"
             if download.transfer.id != FROM_STORE:  # that is simply fetched instead
                 self._tell(Notice("apply_failed", message, fields={"version": head.version}))
+            if not is_hopeful:
+                self._on_given_up(head, message)
         else:
             before = self._store.held_head
             is_other = before is None or before.digest != head.digest

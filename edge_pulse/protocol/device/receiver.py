@@ -83,6 +83,7 @@ class Receiver:
         self._heads = heads
         self._conflict: Head | None = None
         self._downloads: dict[bytes, Download] = {}
+        self._cut_short: Download | None = None  # by a change of keys
         self._window = FetchWindow(rng, max_bytes_per_s)
         # A push cannot be paced, so a device with a cap on its rate fetches everything.
         self._stream = StreamChoice(rng, allowed=max_bytes_per_s is None)
@@ -102,6 +103,12 @@ class Receiver:
     @property
     def queue_lengths(self) -> dict[str, int]:
         return {"downloads": len(self._downloads), "asked chunks": len(self._window.asked)}
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """The bytes that it has of the transfer that it is fetching, and that transfer's size."""
+        best = self._best_download()
+        return (best.transfer.size - best.missing_bytes, best.transfer.size) if best else (0, 0)
 
     def connected(self, now: float) -> None:
         self.online, self._head_heard_at = True, -inf  # the broker may have lost the retained one
@@ -170,7 +177,9 @@ class Receiver:
         self._status_at = min(self._status_at, at)
 
     def keys_changed(self, now: float) -> None:
-        """What a retired key signed is no longer worth finishing."""
+        """What a retired key signed is not stored, but its chunks may serve a head of the new."""
+        if (best := self._best_download()) and best.target.head.epoch < self._wire.epoch:
+            self._cut_short = best
         self._heads.floor = max(self._heads.floor, (self._wire.epoch, 0))
         self._forget_obsolete()
         self._asking.reset()
@@ -183,6 +192,7 @@ class Receiver:
 
     def stored(self, now: float, download: Download) -> None:
         self._heads.note_stored(download.target)
+        self._cut_short = None
         self._storing.reset()
         self._stream.stored(now)
         self._asking.reset()
@@ -195,13 +205,17 @@ class Receiver:
             self._set_newest(download.target)
         self._adopt_newest_if_held()
 
-    def unusable(self, now: float, download: Download) -> None:
-        """The patches did not give the head's content: try a snapshot, then wait for a new head."""
+    def unusable(self, now: float, download: Download) -> bool:
+        """The patches did not give the head's content. Return whether a snapshot is yet to try."""
         del self._downloads[download.transfer.id]
-        if download.transfer.base == NO_BASE and download.transfer.id != FROM_STORE:
-            self._heads.given_up = download.target.head
-        self._heads.base_is_suspect = download.transfer.base != NO_BASE
         self._ask_at = now + self._asking.next_delay_s()
+        if download.is_inherited:
+            return True  # the inherited chunks may be all that was wrong
+        self._heads.base_is_suspect = download.transfer.base != NO_BASE
+        if self._heads.base_is_suspect or download.transfer.id == FROM_STORE:
+            return True
+        self._heads.given_up = download.target.head
+        return False
 
     def too_large(self, head: Head) -> None:
         """Give up on a release, and wait for a newer one."""
@@ -367,6 +381,9 @@ class Receiver:
             best = self._best_download()
             del self._downloads[next(k for k, d in self._downloads.items() if d is not best)]
         self._downloads[transfer.id] = download = Download(transfer, target)
+        if self._cut_short:
+            download.inherit(self._cut_short)
+            self._cut_short = None
         return download
 
     def _best_download(self) -> Download | None:

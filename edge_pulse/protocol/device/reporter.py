@@ -11,15 +11,17 @@ from dataclasses import dataclass
 from math import inf
 from random import Random
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from edge_pulse.protocol.actions import Action, Notice, Publish
 from edge_pulse.protocol.pacing import Backoff
 from edge_pulse.protocol.reports import (
     MAX_EPISODE_TOTALS,
     Answer,
+    CalledBody,
     EpisodeTotals,
     Farewell,
+    Rejection,
     Report,
     ReportBody,
 )
@@ -28,6 +30,8 @@ from edge_pulse.protocol.wire import Wire
 LEAST_SPACING_S = 0.5
 _IDLE_S = 60.0
 _MAX_UNANSWERED = 16
+_CALL_LASTS_S = 30.0
+_SETTLE_S = 0.3  # a release is most often taken within this, and one report then tells all
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,12 @@ class Reporter:
         rng: Random,
         timing: ReportTiming,
         body: Callable[[], ReportBody],
+        download: Callable[[], tuple[int, int]],
     ) -> None:
         self._wire, self._topic, self._certificate = wire, topic, certificate
         self._instance, self._rng, self._timing, self._body = instance, rng, timing, body
+        self._download, self._called_until = download, -inf
+        self._called_for, self._look_at = 0, inf
         self._run = self._sequence = self._connection = 0
         self._sent = self._confirmed = ReportBody()
         self._unanswered: OrderedDict[int, tuple[float, ReportBody]] = OrderedDict()
@@ -62,6 +69,10 @@ class Reporter:
         self._idle_s = min(_IDLE_S, timing.stale_after_s / 3)
         self._retry = Backoff(rng, first_s=min(6.0, self._idle_s), most_s=self._idle_s)
         self._is_online = self._is_heard = self.is_stale = False
+
+    @property
+    def heard_rejection(self) -> Rejection | None:
+        return self._confirmed.rejection
 
     def will(self) -> Publish:
         """Call it before each attempt to connect."""
@@ -87,6 +98,10 @@ class Reporter:
         self._hurry(now + self._rng.uniform(1.0, 2.0))
 
     def answered(self, now: float, answer: Answer) -> None:
+        if answer.sequence == 0:
+            self._called_until = now + _CALL_LASTS_S
+            self._called_for = answer.version
+            self._hurry(now + _SETTLE_S)
         if answer.instance != self._instance or answer.sequence not in self._unanswered:
             return
         while (oldest := self._unanswered.popitem(last=False))[0] != answer.sequence:
@@ -112,6 +127,7 @@ class Reporter:
             self._hurry(self._sent_at + self._timing.every_s)
         if (body.rejection, body.is_stale) != (self._sent.rejection, self._sent.is_stale):
             self._hurry(now)
+        self._heed_call(now, body)
         if self._is_online and now >= self._due_at:
             actions.append(self._report(now, body, is_last=False))
         return actions
@@ -122,7 +138,18 @@ class Reporter:
     @property
     def deadline(self) -> float:
         fresh_at = inf if self.is_stale or self._fresh_at is None else self._fresh_at
-        return min(self._due_at if self._is_online else inf, fresh_at + self._timing.stale_after_s)
+        due_at = min(self._due_at, self._look_at) if self._is_online else inf
+        return min(due_at, fresh_at + self._timing.stale_after_s)
+
+    def _heed_call(self, now: float, body: ReportBody) -> None:
+        """Only a waiting publisher hears of a release at once, as a report costs about a patch."""
+        sent, self._look_at = self._sent, inf
+        if now < self._called_until and body.held_version >= self._called_for:
+            is_taken = body.active_version == body.held_version
+            if (body.held_version, body.active_version) != (sent.held_version, sent.active_version):
+                self._hurry(now if is_taken else now + _SETTLE_S)
+            if not is_taken:
+                self._look_at = now + _SETTLE_S / 3  # taking a release wakes nobody
 
     def _hurry(self, at: float) -> None:
         self._due_at = min(self._due_at, max(at, self._sent_at + LEAST_SPACING_S))
@@ -151,6 +178,8 @@ class Reporter:
             rejection=body.rejection if is_unheard else None,
             episode_totals=self._unconfirmed(body.episode_totals),
         )
+        if now < self._called_until:
+            news = CalledBody(**asdict(news), download=self._download())
         self._sequence += 1
         self._sent, self._sent_at = body, now
         self._due_at = now + self._idle_s * self._rng.uniform(0.75, 1.0)

@@ -39,7 +39,14 @@ from edge_pulse.trust.credentials import PublisherIdentity, TrustList
 
 HEAD_SPACING_S = 2.0
 _RETRY_STORE_S = 5.0
-_QUIET_S = 2.0
+# A publisher this young may not know who is online, and devices are silent during a push. So it
+# only announces a release that would take a slow link long, and they show up by fetching it.
+YOUNG_S = 7.0
+_ECHO_S = 20.0
+NO_ECHO = (
+    "the broker accepts this publisher's messages, but they do not come back from it, so no device "
+    "gets them; check its ACL, and run edge-pulse doctor"
+)
 _REMIND_S = 12.0  # just over the time in which a device reports
 _REMINDERS = 3  # after these, a device's own Status gets it its head
 
@@ -54,7 +61,6 @@ class Sender:
         rng: Random,
         *,
         pushed: Entry | None,
-        must_be_fetched: bool = False,
         chunk_bytes: int = CHUNK_BYTES,
         adopt_trust: Callable[[bytes], None] = lambda _: None,
     ) -> None:
@@ -73,11 +79,11 @@ class Sender:
         self._announced: Entry | None = None
         self._told = Plan(None, {}, 0)
         self._unconfirmed: dict[str, tuple[Head, int]] = {}  # and the reminders left
-        self._announced_at = self._asked_at = self._store_retry_at = self._remind_at = -inf
+        self._announced_at = self._store_retry_at = self._remind_at = -inf
+        self.first_online_at = self._echo_due_at = inf
         self._actions: list[Action] = []
-        self._online = self._is_closing = False
-        self._must_be_fetched = must_be_fetched
-        self.dropped = 0
+        self._online = self._is_closing = self._must_be_fetched = False
+        self.dropped = self._echo_version = 0
 
     @property
     def queue_lengths(self) -> dict[str, int]:
@@ -85,6 +91,7 @@ class Sender:
 
     def connected(self, now: float) -> None:
         self._online, self._announced, self._announced_at = True, None, -inf
+        self.first_online_at, self._echo_due_at = min(self.first_online_at, now), inf
         self._actions.append(Subscribe((self._topics.head, self._topics.from_any_device)))
 
     def disconnected(self) -> None:
@@ -92,13 +99,10 @@ class Sender:
         self._dispatch.forget_replies()
         self._actions = [action for action in self._actions if isinstance(action, Notice)]
 
-    def finish(self, now: float) -> bool:
-        """Stop spacing heads, and return whether the channel's release has been handed over."""
+    def finish(self) -> bool:
+        """Stop spacing heads, and return whether the channel's release has been announced."""
         self._is_closing = True
-        if self._dispatch.is_pushing or self._announced != self._releases.plan().channel:
-            return False
-        # What was not pushed leaves only when devices fetch it, so let them.
-        return not self._must_be_fetched or now > max(self._announced_at, self._asked_at) + _QUIET_S
+        return not self._dispatch.is_pushing and self._announced == self._releases.plan().channel
 
     def receive(self, now: float, topic: str, payload: bytes) -> None:
         if not payload:
@@ -107,6 +111,8 @@ class Sender:
             kind = kind_of(payload)
             if kind is Head:
                 head = self._wire.open_from_publisher(payload)[0].head
+                if head.version >= self._echo_version:
+                    self._echo_due_at = inf
                 self._foreign_heads.note_if_foreign(head, self._releases.plan())
             elif kind is TrustList:
                 self._on_trust_list(signed_list_in(payload))
@@ -132,6 +138,9 @@ class Sender:
                 except EdgePulseError as error:
                     self._on_store_error(now, error)
             self._remind(now)
+            if now >= self._echo_due_at:
+                self._echo_due_at = inf
+                self._actions.append(Notice("no_echo", NO_ECHO))
             while room > 0 and (message := self._next_message(now)):
                 self._actions.append(message)
                 room -= 1
@@ -145,7 +154,9 @@ class Sender:
             return inf
         overtake_at = max(self._foreign_heads.deadline, self._store_retry_at)
         remind_at = self._remind_at if self._unconfirmed else inf
-        return min(self._head_at, self._dispatch.deadline, overtake_at, remind_at)
+        return min(
+            self._head_at, self._dispatch.deadline, overtake_at, remind_at, self._echo_due_at
+        )
 
     def _on_request(self, now: float, payload: bytes) -> None:
         certificate, request = self._wire.open_from_device(payload, self._roster.certified)
@@ -165,7 +176,7 @@ class Sender:
             message = f"two agents seem to share the identity {name!r}; enroll each by its own name"
             self._actions.append(Notice("shared_identity", message, fields={"device": name}))
         if (status.epoch, status.content_key_id) != (self._wire.epoch, self._fleet.content_key_id):
-            self._send_keys(now, device, status.epoch)
+            self._send_keys(device, status.epoch)
             if status.epoch > self._wire.epoch:
                 return
         known, plan = self._known_from(status), self._releases.plan()
@@ -187,7 +198,6 @@ class Sender:
     def _offer(
         self, now: float, device: Device, base: bytes, head: Head, withdrawn: bytes = b""
     ) -> None:
-        self._asked_at = now
         if not self._dispatch.offer(now, device.name, base, head, withdrawn) and head.audience:
             # It has that head from before a restore, or from too long ago.
             version = self._releases.version_above(head.version, head.digest)
@@ -201,9 +211,9 @@ class Sender:
         except MessageError:
             return None  # signed in an epoch that a restored fleet folder never saw
 
-    def _send_keys(self, now: float, device: Device, its_epoch: int) -> None:
+    def _send_keys(self, device: Device, its_epoch: int) -> None:
         """A device that is ahead is shown our list, and returns what follows it."""
-        fleet, self._asked_at = self._fleet, now
+        fleet = self._fleet
         is_ahead = its_epoch > self._wire.epoch
         lists = [fleet.chain[-1].signed] if is_ahead else fleet.lists_after(its_epoch)
         for place, signed in enumerate(lists[:MAX_LISTS_PER_REPLY]):
@@ -237,7 +247,7 @@ class Sender:
             del self._unconfirmed[device.name]
 
     def _on_fetch(self, now: float, device: Device, fetch: Fetch) -> None:
-        plan, self._asked_at = self._releases.plan(), now
+        plan = self._releases.plan()
         if self._dispatch.serve(now, fetch, is_assigned=device.name in plan.exceptions):
             return
         if head := head_for(device.name, device.head, self._wire.epoch, plan, self._releases):
@@ -261,7 +271,6 @@ class Sender:
                 if head and head.audience and not (known and known.order == head.order):
                     self._tell(device, name, head)
                     self._unconfirmed[name], self._remind_at = (head, _REMINDERS), now + _REMIND_S
-                    self._must_be_fetched, self._asked_at = True, now
         self._told = plan
 
     def _tell(self, device: Device | None, name: str, head: Head) -> None:
@@ -283,7 +292,8 @@ class Sender:
             return
         base = self._pushed.digest if self._pushed else NO_BASE
         self._pushed_before, self._pushed = self._pushed, entry
-        if entry.patch_bytes <= MAX_STREAMED_BYTES and not entry.is_rollback:
+        most_bytes = CHUNK_BYTES if now < self.first_online_at + YOUNG_S else MAX_STREAMED_BYTES
+        if entry.patch_bytes <= most_bytes and not entry.is_rollback:
             self._dispatch.push(now, base, entry.version)
         self._must_be_fetched = not self._dispatch.is_pushing
 
@@ -304,6 +314,8 @@ class Sender:
     def _next_message(self, now: float) -> Publish | None:
         if (entry := self._announceable) and now >= self._head_at:
             self._announced, self._announced_at = entry, now
+            if self._echo_due_at == inf:
+                self._echo_due_at, self._echo_version = now + _ECHO_S, entry.version
             head = Head(self._wire.epoch, entry.version, entry.digest)
             return Publish(self._topics.head, self._wire.seal(head), retain=True)
         return self._dispatch.next_message(now)
