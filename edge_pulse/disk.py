@@ -7,9 +7,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, Protocol
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 _LOCK_TRIES = 100
+_READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 
 
 class Disk(Protocol):
@@ -74,8 +75,16 @@ class FileLock:
 
     _open: ClassVar[WeakSet["FileLock"]] = WeakSet()
 
-    def __init__(self, path: Path) -> None:
-        self._file = os.fdopen(_open_private(path, os.O_RDWR | os.O_CREAT), "r+b", buffering=0)
+    def __init__(self, path: Path, *, may_be_read_only: bool = False) -> None:
+        """If `may_be_read_only`, and the file can be neither found nor made, lock its folder."""
+        try:
+            self._descriptor = _open_private(path, os.O_RDWR | os.O_CREAT)
+        except OSError as error:
+            if not (may_be_read_only and (error.errno in _READ_ONLY or is_full(error))):
+                raise
+            self._descriptor = os.open(path if path.exists() else path.parent, os.O_RDONLY)
+        self._close = finalize(self, os.close, self._descriptor)
+        self._close.atexit = False  # an exit handler may still need the lock
         self._open.add(self)
 
     def acquire(self, holder: str = "") -> bool:
@@ -90,23 +99,24 @@ class FileLock:
         else:
             return False
         with suppress(OSError):  # a full disk must not stop the holder
-            self._file.truncate(0)
-            os.pwrite(self._file.fileno(), holder.encode(), 0)
+            os.ftruncate(self._descriptor, 0)
+            os.pwrite(self._descriptor, holder.encode(), 0)
         return True
 
     def release(self) -> None:
-        fcntl.flock(self._file, fcntl.LOCK_UN)
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
     @property
     def holder(self) -> str:
-        return os.pread(self._file.fileno(), 1024, 0).decode(errors="replace")
+        return os.pread(self._descriptor, 1024, 0).decode(errors="replace")
 
     def close(self) -> None:
-        self._file.close()
+        self._descriptor = -1
+        self._close()
 
     def _take(self, kind: int) -> bool:
         try:
-            fcntl.flock(self._file, kind | fcntl.LOCK_NB)
+            fcntl.flock(self._descriptor, kind | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         return True

@@ -10,12 +10,16 @@ from typing import Protocol
 
 from edge_pulse import Release, Subscriber
 from edge_pulse.events import emit
+from edge_pulse_device.event_log import counted
+from edge_pulse_device.kill_record import Kill, KillRecord
 from edge_pulse_device.probation import Probation
 from edge_pulse_device.probation_record import RecordFile
 
 
 class Runner(Protocol):
     """What puts releases to use: a Driver or a Handover."""
+
+    take_activates: bool  # for the Subscriber
 
     @property
     def active_version(self) -> int | None: ...
@@ -26,7 +30,8 @@ class Runner(Protocol):
     def guard(self) -> AbstractContextManager[None]:
         """Entered before the Subscriber opens, and left before it closes."""
 
-    def run(self, subscriber: Subscriber, probation: Probation) -> None: ...
+    def run(self, subscriber: Subscriber, probation: Probation, kill: Kill | None) -> None:
+        """`kill` is what ended earlier runs, if it counts against a release."""
 
 
 def run_agent(
@@ -41,12 +46,17 @@ def run_agent(
     try:
         # The robot is left first, since closing the connection can take seconds.
         with ExitStack() as after_robot, runner.guard():
-            subscriber = after_robot.enter_context(subscribe(prepare=runner.prepare))
+            kills = after_robot.enter_context(closing(KillRecord(record_path.with_suffix(".run"))))
+            prepare = partial(_prepare, runner, kills)
+            subscriber = after_robot.enter_context(
+                subscribe(prepare=prepare, take_activates=runner.take_activates)
+            )
             emit("started", f"started as {subscriber.name}", device=subscriber.name)
             report_stats = partial(_report, "stats", subscriber, runner)
             after_robot.enter_context(_every(stats_every_s, report_stats))
             records = after_robot.enter_context(closing(RecordFile(record_path)))
-            runner.run(subscriber, Probation(subscriber, probation_s, records))
+            with closing(Probation(subscriber, probation_s, records)) as probation:
+                runner.run(subscriber, probation, kills.kill)
     except Exception as error:
         failure = str(error)
         raise
@@ -55,14 +65,24 @@ def run_agent(
             _report("stopped", subscriber, runner, error=failure)
 
 
+def _prepare(runner: Runner, kills: KillRecord, release: Release) -> object:
+    before = kills.loading(release.version)
+    try:
+        return runner.prepare(release)
+    except BaseException:
+        kills.loading(before)
+        raise
+
+
 def _report(event: str, subscriber: Subscriber, runner: Runner, **more: object) -> None:
     release, stats = subscriber.current, subscriber.stats
     emit(
         event,
         f"{event}: {'no release' if release is None else f'version {release.version}'}, "
         f"{'connected' if stats.connected else 'offline'}, "
-        f"{stats.bytes_received:,} bytes received, {stats.patches} patches, "
-        f"{stats.snapshots} snapshots, {stats.dropped} dropped, {stats.rejected} rejected"
+        f"{stats.bytes_received:,} bytes received, {counted(stats.patches, 'patch', 'es')}, "
+        f"{counted(stats.snapshots, 'snapshot')}, "
+        f"{stats.dropped} dropped, {stats.rejected} rejected"
         f"{', stale' if stats.stale else ''}",
         version=None if release is None else release.version,
         digest=None if release is None else release.digest,

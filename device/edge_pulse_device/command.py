@@ -25,7 +25,7 @@ from edge_pulse.keys.folders import load_device
 from edge_pulse.names import checked_name, escaped
 from edge_pulse.protocol.device.reporter import ReportTiming
 from edge_pulse_device.agent import Runner, run_agent
-from edge_pulse_device.control_loop import WINDOW_STEPS, LoopSettings
+from edge_pulse_device.control_loop import HANG_TIMEOUT_S, WINDOW_STEPS, LoopSettings
 from edge_pulse_device.driver import Driver
 from edge_pulse_device.event_log import event_log
 from edge_pulse_device.external.current_folder import CurrentFolder
@@ -38,7 +38,7 @@ from edge_pulse_device.probation import PROBATION_S
 # long after every NumPy call that lets go of it, so Python's own 5 ms would add up to a tick.
 SWITCH_INTERVAL_S = 0.0002
 
-_LOOP_OPTIONS = ("episodes", "speed", "swap", "seed", "window", "explore")
+_LOOP_OPTIONS = ("episodes", "speed", "swap", "seed", "window", "explore", "hang_timeout")
 _HANDOVER_OPTIONS = (
     "on_update",
     "validate",
@@ -150,6 +150,13 @@ def _add_robot_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="STEPS",
         help=f"report a longer episode in parts of this length (default: {WINDOW_STEPS})",
     )
+    robot.add_argument(
+        "--hang-timeout",
+        type=number(0.05, 86_400),
+        metavar="SECONDS",
+        help="hold the robot if a policy takes this long over one action "
+        f"(default: {HANG_TIMEOUT_S:g}, or ten control periods if that is longer)",
+    )
 
 
 def _add_handover_arguments(parser: argparse.ArgumentParser) -> None:
@@ -178,7 +185,8 @@ def _add_handover_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.robot is None and (given := _given(args, _LOOP_OPTIONS)):
-        raise EdgePulseError(f"--{next(iter(given))} needs a robot; add --robot, or leave it out")
+        option = next(iter(given)).replace("_", "-")
+        raise EdgePulseError(f"--{option} needs a robot; add --robot, or leave it out")
     if args.robot is not None and (given := _given(args, _HANDOVER_OPTIONS)):
         option = next(iter(given)).replace("_", "-")
         raise EdgePulseError(f"--{option} is for an agent without --robot; leave one of them out")
@@ -252,7 +260,7 @@ def _open_handover(
 def _claim_robot(identity: Path, channel: str) -> FileLock:
     """The Subscriber's own lock comes too late to keep a second agent off a moving robot."""
     try:
-        lock = FileLock(identity / f"robot-{escaped(channel)}.lock")
+        lock = FileLock(identity / f"robot-{escaped(channel)}.lock", may_be_read_only=True)
     except OSError as error:
         raise EdgePulseError(
             f"cannot use {identity} ({error.strerror}); it must be writable by this user"

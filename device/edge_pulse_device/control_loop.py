@@ -3,23 +3,32 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
 from edge_pulse_device.crash_trace import Act, named_after
+from edge_pulse_device.event_log import counted
 from edge_pulse_device.exploring.explorer import Explorer
 from edge_pulse_device.pacer import Pacer
 from edge_pulse_device.policies import ReadyPolicy
 from edge_pulse_device.probation import Fault, announce_fault
 from edge_pulse_device.robot import CheckedRobot, Outcome, Vector
+from edge_pulse_device.timed_calls import HangError, TimedCalls
 
 WINDOW_STEPS = 1000
 
 # Without a pause, a dead sensor would have the robot reset on every tick.
 FAULT_HOLD_S = 1.0
+
+HANG_TIMEOUT_S = 2.0
+_HANG_PERIODS = 10  # for a robot so slow that this is longer
+MAX_HANGING = 4  # each may keep a core busy, and its release in memory
 
 
 class Score(NamedTuple):
@@ -91,6 +100,7 @@ class LoopSettings:
     window: int = WINDOW_STEPS
     explore: bool = False
     on_tick: Callable[[float], None] | None = None
+    hang_timeout: float | None = None
 
 
 class Supervisor(Protocol):
@@ -100,6 +110,8 @@ class Supervisor(Protocol):
         """None at first, and possibly after `failed`."""
 
     def drove(self, duration_s: float) -> None: ...
+
+    def fell(self, is_exploring: bool) -> Fault | None: ...
 
     def scored(self, score: Score) -> None: ...
 
@@ -126,9 +138,17 @@ class ControlLoop:
         self._stopping = stopping
         self._settings = settings
         self._explorer = explorer
+        self._runtime, self._is_down = TimedCalls(), False
+        self._hang_timeout_s = settings.hang_timeout or max(
+            HANG_TIMEOUT_S, _HANG_PERIODS * robot.control_period_s
+        )
 
     def run(self) -> None:
         """Drive until a stop or the last episode. The caller then holds and closes the robot."""
+        with closing(self._runtime):
+            self._run_episodes()
+
+    def _run_episodes(self) -> None:
         episode = 0
         while episode != self._settings.episodes and (waiting := self._wait_for_policy()):
             seed = None if episode else self._settings.seed
@@ -143,6 +163,11 @@ class ControlLoop:
                 self._explorer.interrupted()
             if end == "fault":
                 self._hold_for(FAULT_HOLD_S)
+                if self._runtime.still_hanging >= MAX_HANGING:
+                    raise EdgePulseError(
+                        f"{MAX_HANGING} calls of policies still hang; start the agent again to end "
+                        "them, and publish a policy that returns"
+                    )
 
     def _wait_for_policy(self) -> ReadyPolicy | None:
         """None means a stop."""
@@ -197,7 +222,7 @@ class ControlLoop:
         """Lockstep also stops an episode, when a turn ends or must begin."""
         running = self._swap()
         running.policy.reset()
-        first_version, explored = running.version, False
+        first_version, explored, self._is_down = running.version, False, False
         steps, total_reward, max_lateness_s = 0, 0.0, 0.0
         pacer = Pacer(self._robot.control_period_s / self._settings.speed, self._stopping)
         scores = Scorekeeper(self._settings.window, self._supervisor.scored)
@@ -245,8 +270,8 @@ class ControlLoop:
         }
         emit(
             "episode",
-            f"episode {number}: return {total_reward:.1f} in {steps} steps on version "
-            f"{running.version}, {pacer.missed_deadlines} missed deadlines",
+            f"episode {number}: return {total_reward:.1f} in {counted(steps, 'step')} on version "
+            f"{running.version}, {counted(pacer.missed_deadlines, 'missed deadline')}",
             **fields,
         )
         if isinstance(outcome, Fault) and self._supervisor.newest() is None:
@@ -259,7 +284,9 @@ class ControlLoop:
         if not np.isfinite(observation).all():
             return Fault("observation", "an observation is not finite")
         try:
-            action = self._act(observation)
+            action = self._runtime.call(partial(self._act, observation), self._hang_timeout_s)
+        except HangError as error:
+            return Fault("runtime", str(error))
         except Exception as error:
             if self._stopping():  # a second signal interrupts by raising
                 raise
@@ -272,6 +299,10 @@ class ControlLoop:
         fault = self._health_fault()
         if fault and self._explorer:
             self._explorer.harmed(outcome.reward)
+        # A robot that stays down, in an episode that goes on, has fallen once.
+        was_down, self._is_down = self._is_down, outcome.fell
+        if outcome.fell and not (was_down or fault):
+            fault = self._supervisor.fell(is_exploring=running.noise is not None)
         return fault or outcome
 
     def _observe(self) -> Vector:

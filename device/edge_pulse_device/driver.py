@@ -3,22 +3,30 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from edge_pulse import Release, Subscriber
 from edge_pulse.bundle.gates import Gates
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
-from edge_pulse_device.control_loop import ControlLoop, LoopSettings, Score
+from edge_pulse_device.control_loop import MAX_HANGING, ControlLoop, LoopSettings, Score
 from edge_pulse_device.crash_trace import tracing_crashes
 from edge_pulse_device.exploring.explorer import Explorer, Shipper
+from edge_pulse_device.kill_record import Kill
 from edge_pulse_device.policies import ReadyPolicy, prepare_policy
 from edge_pulse_device.probation import Fault, Probation, announce_fault
 from edge_pulse_device.robot import CheckedRobot, Robot
+from edge_pulse_device.timed_calls import TimedCalls
+
+# Loading a policy, and trying it, may take this long and a second more for each megabyte.
+LOAD_TIMEOUT_S = 20.0
 
 
 class Driver:
     """`own` gives the robot's identity and joints."""
+
+    take_activates = True
 
     def __init__(
         self,
@@ -32,6 +40,7 @@ class Driver:
         self._settings, self._stopping = settings, stopping
         self._crash_file = crash_file
         self._loop: ControlLoop | None = None
+        self._loader = TimedCalls()
 
     @property
     def active_version(self) -> int | None:
@@ -39,12 +48,20 @@ class Driver:
         return active.version if active else None
 
     def prepare(self, release: Release) -> ReadyPolicy:
-        return prepare_policy(release, self._robot, self._own, self._settings.explore)
+        if self._loader.still_hanging >= MAX_HANGING:
+            raise EdgePulseError(
+                f"{MAX_HANGING} earlier releases still hang while loading; restart the agent"
+            )
+        size = sum(map(len, release.files.values()))
+        size += sum(tensor.nbytes for tensor in release.weights.values())
+        load = partial(prepare_policy, release, self._robot, self._own, self._settings.explore)
+        with closing(self._loader):
+            return self._loader.call(load, LOAD_TIMEOUT_S + size / 1e6)
 
     def guard(self) -> AbstractContextManager[None]:
         return _left_safe(self._robot)
 
-    def run(self, subscriber: Subscriber, probation: Probation) -> None:
+    def run(self, subscriber: Subscriber, probation: Probation, kill: Kill | None) -> None:
         with tracing_crashes(self._crash_file) as crash, ExitStack() as stack:
             if crash:
                 announce_fault(crash.version, Fault("runtime", crash.reason))
@@ -53,6 +70,8 @@ class Driver:
                     version=crash.version, digest=crash.digest, weights={}, files={}, metadata={}
                 )
                 probation.crashed(culprit, crash.reason)
+            elif kill:
+                probation.killed(kill)
             supervisor, explorer = _Supervisor(subscriber, probation), None
             if self._settings.explore:
                 shipper = stack.enter_context(closing(Shipper(subscriber.upload)))
@@ -74,6 +93,9 @@ class _Supervisor:
 
     def drove(self, duration_s: float) -> None:
         self._probation.drove(duration_s)
+
+    def fell(self, is_exploring: bool) -> Fault | None:
+        return self._probation.fell(is_exploring)
 
     def failed(self, fault: Fault) -> None:
         self._probation.failed(fault)

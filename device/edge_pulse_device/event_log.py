@@ -17,6 +17,10 @@ _STDOUT, _STDERR = 1, 2
 _READABLE = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S")
 
 
+def counted(count: int, noun: str, plural_ending: str = "s") -> str:
+    return f"{count} {noun}{'' if count == 1 else plural_ending}"
+
+
 def as_json(record: logging.LogRecord) -> str:
     """One line of strict JSON. Records that are not the project's events become "log"."""
     header = {

@@ -2,14 +2,16 @@
 
 import logging
 import threading
+import time
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from edge_pulse.disk import sync_path
-from edge_pulse.events import emit
+from edge_pulse.events import Repeats, emit
 from edge_pulse.worker import Worker
+from edge_pulse_device.falls import Tally
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -18,6 +20,7 @@ class Record(msgspec.Struct, frozen=True):
     stand_in: str = ""  # the fallback's digest while none has passed
     stand_in_s: float = 0.0  # how long that drove
     is_robot_suspect: bool = False
+    tallies: tuple[Tally, ...] | msgspec.UnsetType = msgspec.UNSET  # version 0.1.0 ignores it
 
 
 class RecordFile:
@@ -26,7 +29,7 @@ class RecordFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.record = self._saved = _read(path)
-        self._has_news = threading.Event()
+        self._has_news, self._errors = threading.Event(), Repeats()
         self._worker = Worker("edge-pulse probation", self._save_news)
         self._worker.start()
 
@@ -53,10 +56,11 @@ class RecordFile:
             unfinished.replace(self._path)
             sync_path(self._path.parent)
         except OSError as error:
-            message = (
+            problem = (
                 f"cannot write {self._path}: {error.strerror}; free some room or mend the disk"
             )
-            emit("store_error", message, logging.ERROR)
+            if message := self._errors.wording(time.monotonic(), problem):
+                emit("store_error", message, logging.ERROR)
         else:
             self._saved = record
 

@@ -7,6 +7,7 @@ before. There are two ways to be rejected:
 - It fails its check. It is passed over, and checked again if it is sent again.
 - It is rejected while in use. Its content is never offered again, until an operator pins it. The
   fallback becomes current at once; without one in memory, `replace_current` reads one from disk.
+  A rejection that is not for good is the same, except that it ends with the process.
 
 The background thread calls `boot`, `consider` and `replace_current`, which read the disk and run
 `prepare`. Any thread may make the other calls, which never wait for either.
@@ -15,6 +16,7 @@ The background thread calls `boot`, `consider` and `replace_current`, which read
 import dataclasses
 import threading
 from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -57,12 +59,16 @@ class Selection:
         self.rejections = 0
         self._heard: Rejection | None = None  # the last rejection, once the cloud has it
         self._trouble: Rejection | None = None
+        self._rejected_for_now: tuple[Head, ...] = ()
+        self.take_activates = True
+        self.activated: Head | None = None  # what the program says is active, if `take` does not
 
     @property
     def active(self) -> Head | None:
         """A program that never calls `take` is assumed to run the current release."""
         ready = self._in_use if self._has_taken else self.current
-        return ready.head if ready and not self._is_rejected(ready.head) else None
+        head = (ready.head if ready else None) if self.take_activates else self.activated
+        return head if head and not self._is_rejected(head) else None
 
     @property
     def heads_to_keep(self) -> set[Head]:
@@ -154,10 +160,10 @@ class Selection:
                 self._fallback = ready
                 self.decisions = replace(self.decisions, confirmed=ready.head)
 
-    def reject(self, release: Release, reason: str) -> None:
-        """Stop offering this content, for good."""
+    def reject(self, release: Release, reason: str, for_good: bool = True) -> None:
+        """Stop offering this content."""
         with self._lock:
-            if head := self._exclude(release):
+            if head := self._exclude(release, for_good):
                 self.pass_over(head, reason)
 
     def pass_over(self, head: Head, reason: str) -> None:
@@ -208,7 +214,7 @@ class Selection:
                 self._fallback = ready
             return True
 
-    def _exclude(self, release: Release) -> Head | None:
+    def _exclude(self, release: Release, for_good: bool) -> Head | None:
         """Return its head, unless it was rejected before."""
         found, digest = self._find(release), bytes.fromhex(release.digest)
         if (newest := self._store.held_head) is None:
@@ -219,11 +225,11 @@ class Selection:
         # A pin that is stored, taken or not, came before this rejection.
         decisions, latest = self.decisions, newest if newest.digest == digest else head
         is_confirmed = decisions.confirmed and decisions.confirmed.digest == digest
-        self.decisions = replace(
-            decisions,
-            rejected=(*decisions.rejected, latest)[-MAX_REJECTED:],
-            confirmed=None if is_confirmed else decisions.confirmed,
-        )
+        if for_good:
+            decisions = replace(decisions, rejected=(*decisions.rejected, latest)[-MAX_REJECTED:])
+        else:
+            self._rejected_for_now = (*self._rejected_for_now, latest)[-MAX_REJECTED:]
+        self.decisions = replace(decisions, confirmed=None) if is_confirmed else decisions
         if self._fallback and self._fallback.head.digest == digest:
             self._fallback = None
         if self.current and self.current.head.digest == digest:
@@ -235,15 +241,15 @@ class Selection:
 
     def _pardon(self, pin: Head) -> None:
         """An operator's later pin overrules a rejection. The same pin in a new epoch does not."""
+
+        def stays(head: Head) -> bool:
+            is_same_pin = head.version == pin.version
+            return head.digest != pin.digest or head.order >= pin.order or is_same_pin
+
         with self._lock:
-            stay = (
-                head
-                for head in self.decisions.rejected
-                if head.digest != pin.digest
-                or head.order >= pin.order
-                or head.version == pin.version
-            )
-            self.decisions = replace(self.decisions, rejected=tuple(stay))
+            rejected = tuple(filter(stays, self.decisions.rejected))
+            self.decisions = replace(self.decisions, rejected=rejected)
+            self._rejected_for_now = tuple(filter(stays, self._rejected_for_now))
 
     def _note_choice(self) -> None:
         """Record that the current release is preferred to all that are stored now."""
@@ -254,7 +260,8 @@ class Selection:
                 )
 
     def _is_rejected(self, head: Head) -> bool:
-        return any(rejected.digest == head.digest for rejected in self.decisions.rejected)
+        rejected = chain(self.decisions.rejected, self._rejected_for_now)
+        return any(other.digest == head.digest for other in rejected)
 
     def _find(self, release: Release) -> Ready | None:
         known = (self._in_use, self.current, self._fallback)

@@ -19,7 +19,7 @@ from edge_pulse.mqtt.broker import Brokers, endpoints_of
 from edge_pulse.mqtt.connection import Connection
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name, escaped
 from edge_pulse.protocol.device.reporter import ReportTiming
-from edge_pulse.protocol.messages import MAX_UPLOAD_BYTES, Package
+from edge_pulse.protocol.messages import MAX_UPLOAD_BYTES, Head, Package
 from edge_pulse.protocol.reports import tag_of
 from edge_pulse.subscribing.core import SubscriberCore
 from edge_pulse.subscribing.outbox import MAX_OUTBOX_BYTES
@@ -53,7 +53,7 @@ class Subscriber:
 
     `prepare(release)` runs before a release becomes current, on opening and then in a background
     thread. Its result is `release.prepared`. If it raises, that release is rejected, and later
-    ones still arrive.
+    ones still arrive. Without `take_activates`, reports show only what `report_active` was told.
     """
 
     def __init__(
@@ -68,6 +68,7 @@ class Subscriber:
         report_every_s: float = ReportTiming.every_s,
         stale_after_s: float = ReportTiming.stale_after_s,
         max_outbox_bytes: int = MAX_OUTBOX_BYTES,
+        take_activates: bool = True,
     ) -> None:
         require_positive(
             max_release_bytes=max_release_bytes,
@@ -88,7 +89,7 @@ class Subscriber:
         with ExitStack() as resources:
             try:
                 make_folder(folder)
-                lock = FileLock(folder / "lock")
+                lock = FileLock(folder / "lock", may_be_read_only=True)
                 resources.callback(lock.close)
                 if not lock.acquire():
                     raise StoreError(
@@ -111,6 +112,7 @@ class Subscriber:
                     f"cannot use {folder} ({error.strerror}); it must be writable by this user"
                 ) from error
             self._resources = resources.pop_all()
+        self._core.selection.take_activates = take_activates
         self._changed = threading.Condition()
         client_id = f"ep-{device.fleet.id}-{escaped(self.name)[:64]}"
         self._connection = Connection(endpoints, client_id, will=self._core.reporter.will)
@@ -147,17 +149,29 @@ class Subscriber:
         self._core.selection.confirm(_checked(release))
         self._has_decision.set()
 
-    def reject(self, release: Release, reason: object) -> None:
-        """Stop offering this content, for good, and tell the cloud why. It never waits.
+    def reject(self, release: Release, reason: object, *, for_good: bool = True) -> None:
+        """Stop offering this content, for good or until closed, and tell the cloud why.
 
         `take` then gives the last confirmed release, or else the one before. `current` is None
-        while that is read from disk, or if there is none.
+        while that is read from disk, or if there is none. It never waits.
         """
-        self._core.selection.reject(_checked(release), str(reason))
+        self._core.selection.reject(_checked(release), str(reason), for_good)
         self._has_decision.set()
         self._connection.wake()
         with self._changed:
             self._changed.notify_all()
+
+    def report_active(self, release: Release | None) -> None:
+        """Tell the cloud what runs, in a Subscriber opened with `take_activates=False`."""
+        self._core.selection.activated = (
+            Head(0, _checked(release).version, bytes.fromhex(release.digest)) if release else None
+        )
+        self._connection.wake()
+
+    def report_trouble(self, release: Release, reason: object) -> None:
+        """Tell the cloud that a fault of this device, such as a full disk, holds `release` up."""
+        self._core.selection.report_trouble(_checked(release).version, str(reason))
+        self._connection.wake()
 
     def report_episode(
         self,

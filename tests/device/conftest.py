@@ -1,6 +1,8 @@
 import itertools
 import json
 import os
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +57,15 @@ def device(enroll):
 def publisher(fleet, broker):
     with Publisher(fleet, broker=broker.url) as publisher:
         yield publisher
+
+
+@pytest.fixture
+def reported(fleet):
+    def first_value(query):
+        with closing(sqlite3.connect(fleet / "reports.sqlite")) as sql:
+            return (sql.execute(query).fetchone() or [None])[0]
+
+    return first_value
 
 
 @pytest.fixture

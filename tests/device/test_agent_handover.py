@@ -1,5 +1,6 @@
 """Real agent processes keep `current` for another runtime, and run real commands."""
 
+import re
 import resource
 import shlex
 import signal
@@ -13,6 +14,7 @@ from edge_pulse import EdgePulseError
 from edge_pulse.bundle.gates import Gates
 from edge_pulse.cli.main import main
 from edge_pulse_device.external.update_command import UpdateCommand
+from support.paths import ROOT
 from support.waiting import wait_until
 
 # Notes what it was told and what `current` shows, and then does as the release's file says.
@@ -125,6 +127,50 @@ def test_a_stop_or_a_crash_in_mid_trial_is_undone_and_is_no_verdict(
     assert len(list(device.glob(".current.releases/*/files"))) == 2
 
 
+def test_the_shipped_unit_never_starts_a_runtime_on_an_untried_release(
+    start_agent, publish, runtime, current
+):
+    agent = start_agent("--on-update", runtime)
+    agent.wait_for("activated", version=publish("one"))
+    publish("slow")
+    child = child_of(agent)
+    agent.stop(signal.SIGKILL)
+    psutil.Process(child).kill()
+    unit = (ROOT / "device" / "edge-pulse-runtime.service").read_text()
+    (link,) = re.findall(r"^ExecStart=.* /var/lib/policy/(\S+)$", unit, re.MULTILINE)
+    assert (current.parent / link / "word").read_text() == "one"
+    assert "\nBefore=edge-pulse-agent.service\n" in unit
+
+
+def test_a_release_whose_trial_keeps_killing_the_agent_is_rejected(start_agent, publish, current):
+    command = 'grep -q good "$EDGE_PULSE_RELEASE_FOLDER/word" || kill -s KILL $PPID'
+    agent = start_agent("--on-update", command)
+    agent.wait_for("activated", version=publish("good"))
+    publish("greedy")
+    assert agent.wait_for_exit() == -signal.SIGKILL
+    assert start_agent("--on-update", command).wait_for_exit() == -signal.SIGKILL
+    agent = start_agent("--on-update", command)
+    assert "died 2 times" in agent.wait_for("rejected", version=2)["reason"]
+    agent.wait_for("activated", version=1)
+    assert (current / "word").read_text() == "good"
+
+
+def test_a_release_is_reported_as_active_only_once_the_runtime_has_it(
+    start_agent, publish, runtime, reported
+):
+    agent = start_agent("--on-update", runtime, "--report-every", "0.5")
+    agent.wait_for("activated", version=publish("one"))
+    agent.wait(lambda: reported("SELECT active_version FROM devices") == 1)
+    assert "1 snapshot," in agent.next_stats()["message"]
+    publish("slow")
+    child_of(agent)
+    assert "1 patch," in agent.next_stats()["message"]
+    assert agent.stop() == 0
+    wait_until(lambda: reported("SELECT is_online FROM devices") == 0)
+    assert reported("SELECT held_version FROM devices") == 2
+    assert reported("SELECT active_version FROM devices") == 1
+
+
 def test_a_damaged_folder_is_written_again_at_boot_with_no_network(
     start_agent, publish, runtime, current, broker
 ):
@@ -140,13 +186,14 @@ def test_a_damaged_folder_is_written_again_at_boot_with_no_network(
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
-def test_a_full_disk_is_not_the_releases_fault(start_agent, publisher, publish, current):
+def test_a_full_disk_is_not_the_releases_fault(start_agent, publisher, publish, current, reported):
     agent = start_agent()
     agent.wait_for("activated", version=publish("one"))
     limits = resource.prlimit(agent.process.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(agent.process.pid, resource.RLIMIT_FSIZE, (1_500_000, limits[1]))
     version = publisher.publish({"small only when coded": np.zeros(300_000)}).version
     assert "current" in agent.wait_for("store_error")["message"]
+    agent.wait(lambda: "cannot update" in (reported("SELECT rejection FROM devices") or ""))
     assert (current / "word").read_text() == "one"
     resource.prlimit(agent.process.pid, resource.RLIMIT_FSIZE, limits)
     agent.wait_for("activated", version=version)

@@ -1,8 +1,6 @@
 """Real agent processes go back to their last good release, and tell the cloud how they fare."""
 
 import signal
-import sqlite3
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -10,15 +8,6 @@ import pytest
 from edge_pulse.bundle.policy import Linear, PolicyDescription
 
 FRAGILE = ("--robot", "traced:fragile", "--report-every", "0.5")
-
-
-@pytest.fixture
-def reported(fleet):
-    def first_value(query):
-        with closing(sqlite3.connect(fleet / "reports.sqlite")) as sql:
-            return (sql.execute(query).fetchone() or [None])[0]
-
-    return first_value
 
 
 @pytest.fixture
@@ -77,6 +66,97 @@ def test_only_a_death_inside_the_runtime_is_the_releases_fault(
     assert agent.wait_for_exit() == -signal.SIGSEGV
     # The robot's own code crashed, so it gets the same release again.
     assert start_agent(*FRAGILE).wait_for_exit() == -signal.SIGSEGV
+
+
+def test_a_policy_that_falls_at_once_is_rejected_even_after_a_restart(start_agent, publisher):
+    def publish(torque):
+        tensors = {"w": np.zeros((3, 11), "f4"), "b": np.full(3, torque, "f4")}
+        description = PolicyDescription(11, 3, (Linear("w", "b"),))
+        return publisher.publish(tensors, files={"policy.json": description.to_json()}).version
+
+    hopper = ("--robot", "gym:Hopper-v5", "--speed", "max", "--seed", "0", "--probation", "10")
+    agent = start_agent(*hopper)
+    agent.wait_for("confirmed", version=publish(0))  # it stands for about 150 steps
+    assert agent.stop() == 0
+    bad, keeper = publish(-1), start_agent()
+    keeper.wait_for("activated", version=bad)
+    assert keeper.stop() == 0
+
+    agent = start_agent(*hopper)
+    agent.wait(lambda: agent.events("rejected") or agent.events("confirmed"))
+    assert not agent.events("confirmed")
+    assert "far more often" in agent.wait_for("rejected", version=bad)["reason"]
+    agent.wait_for("episode", version=1)
+    assert len(agent.events("episode", version=bad)) < 10
+
+
+def test_a_runtime_that_hangs_is_rejected_and_the_robot_held(proven, publisher, publish_constant):
+    agent = proven
+    for value in (6, 5):  # while driving, and while loading
+        version = publish_constant(publisher, value).version
+        assert "no answer within" in agent.wait_for("rejected", version=version)["reason"]
+        assert agent.next_steps()[-1]["action"] == [0.25] * 6
+    calls = [call["call"] for call in agent.calls()]
+    assert "hold" in calls[calls.index("step") :]
+    agent.wait_for("activated", version=publish_constant(publisher, 0.5).version)
+    assert agent.stop() == 0
+
+
+def test_a_kill_for_memory_rejects_for_good_and_other_kills_until_a_reboot(
+    proven, publisher, publish_constant, start_agent, tmp_path
+):
+    def reboot():
+        (tmp_path / "boot").write_text((tmp_path / "boot").read_text() + " again")
+
+    publish_constant(publisher, 3)
+    assert proven.wait_for_exit() == -signal.SIGKILL
+    agent = start_agent(*FRAGILE)
+    assert "memory ran out" in agent.wait_for("rejected", version=2)["reason"]
+    agent.stop(signal.SIGKILL)
+    reboot()
+    agent = start_agent(*FRAGILE)
+    assert agent.next_steps()[0]["action"] == [0.25] * 6
+
+    publish_constant(publisher, 4)
+    assert agent.wait_for_exit() == -signal.SIGKILL
+    reboot()  # so that was a power cut, and does not count
+    for _ in range(2):
+        assert start_agent(*FRAGILE).wait_for_exit() == -signal.SIGKILL
+    agent = start_agent(*FRAGILE)
+    assert "died 2 times" in agent.wait_for("rejected", version=3)["reason"]
+    assert agent.next_steps()[0]["action"] == [0.25] * 6
+    assert agent.stop() == 0
+    reboot()
+    assert start_agent(*FRAGILE).wait_for_exit() == -signal.SIGKILL
+
+
+def test_a_runtime_left_dead_gets_the_fallback_and_does_not_cost_it(
+    start_agent, publisher, device, tmp_path
+):
+    def publish(word):
+        return publisher.publish({}, files={"word": word.encode()}).version
+
+    dead, word = tmp_path / "dead", device / "current.accepted" / "word"
+    alive = f"[ ! -e '{dead}' ]"
+    options = ["--on-update", alive, "--health-command", alive, "--health-every", "0.05"]
+    agent = start_agent(*options, "--probation", "0.1")
+    agent.wait_for("confirmed", version=publish("good"))
+    assert agent.stop() == 0
+    agent = start_agent(*options, "--probation", "1000")
+    agent.wait_for("activated", version=publish("greedy"))
+    dead.touch()
+    agent.wait_for("restore_failed", version=1)
+    assert word.read_text() == "good"
+    assert [event["version"] for event in agent.events("rejected")] == [2]
+
+    dead.unlink()
+    agent.wait_for("activated", version=publish("takes the agent with it"))
+    agent.stop(signal.SIGKILL)
+    dead.touch()
+    agent = start_agent(*options, "--probation", "0.3")
+    assert "did not come up" in agent.wait_for("rejected", version=3)["reason"]
+    agent.wait_for("activated", version=1)
+    assert word.read_text() == "good"
 
 
 def test_a_health_command_sends_another_runtime_back(start_agent, publisher, device):

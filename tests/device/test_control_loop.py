@@ -1,10 +1,12 @@
 import logging
 import math
+import threading
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
+from edge_pulse import EdgePulseError
 from edge_pulse_device import Outcome, control_loop
 from edge_pulse_device.control_loop import ControlLoop, LoopSettings, Scorekeeper
 from edge_pulse_device.policies import ReadyPolicy
@@ -151,6 +153,23 @@ def test_a_runtime_that_raises_is_a_fault_and_a_fall(events):
         ("runtime", "its runtime raised RuntimeError: bad gather")
     )
     assert scores(supervisor) == [(0, True, 0, False)]
+
+
+def test_a_robot_that_stays_down_has_fallen_once(events):
+    robot, policy, outcomes = ScriptedRobot(), ready(1), iter([0, 1, 1, 1, 0, 1])
+    robot.step = lambda _: Outcome(fell=fell) if (fell := next(outcomes, 2)) < 2 else Outcome(0, 1)
+    supervisor = Mock(newest=lambda: policy, fell=Mock(return_value=None))
+    ControlLoop(robot, supervisor, lambda: False, LoopSettings(episodes=1)).run()
+    assert supervisor.fell.call_count == 2
+
+
+def test_calls_that_hang_do_not_pile_up(events):
+    freed = threading.Event()
+    robot, policy = ScriptedRobot(), ready(1, Mock(side_effect=lambda _: freed.wait(60)))
+    with pytest.raises(EdgePulseError, match="4 calls of policies still hang"):
+        drive(robot, lambda: policy, hang_timeout=0.05)
+    freed.set()
+    assert robot.calls == ["reset None", "hold"] * 4
 
 
 def test_a_robot_that_is_already_unhealthy_is_held_and_blames_no_policy(events):

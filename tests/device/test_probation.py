@@ -1,11 +1,16 @@
 """Probation's verdicts, over a real Subscriber and with time given by hand."""
 
+import math
 from contextlib import ExitStack, closing
 
+import numpy as np
 import pytest
 
 from edge_pulse import Subscriber
+from edge_pulse_device import kill_record
 from edge_pulse_device.crash_trace import crash_in
+from edge_pulse_device.falls import FallHistory, Tally, chance
+from edge_pulse_device.kill_record import KillRecord
 from edge_pulse_device.probation import OVERDUE_PROBATIONS, Fault, Probation
 from edge_pulse_device.probation_record import Record, RecordFile
 from support.paths import GOLDEN_FILES
@@ -39,6 +44,15 @@ class Rig:
         self.probation.take()
         self.probation.drove(duration_s)
         return self.fail(fault) if fault else self.word
+
+    def stumble(self, word, falls, duration_s, is_exploring=False):
+        """Publish a word that falls at even intervals, and return the one in use after that."""
+        self.run(word)
+        for _ in range(falls):
+            self.probation.drove(duration_s / falls)
+            if fault := self.probation.fell(is_exploring):
+                return self.fail(fault)
+        return self.word
 
     def fail(self, fault):
         self.probation.failed(fault)
@@ -103,6 +117,54 @@ def test_a_robot_that_fails_under_every_policy_costs_one_release(rig):
 def test_a_robot_that_was_never_healthy_costs_one_release(rig):
     assert rig.run("first", 1, SICK) is None
     assert rig.run("second", 1, SICK) == "second"
+
+
+def test_in_a_stream_falls_are_compared_with_the_last_releases_together(rig):
+    for number in range(12):  # none lasts for a probation
+        assert rig.stumble(f"young {number}", 2, 1) == f"young {number}"
+    for number in range(12):  # too short for a verdict, and they must not lower the bar
+        assert rig.stumble(f"brief {number}", 4, 0.12) == f"brief {number}"
+    assert rig.stumble("broken", 30, 1).startswith("young")
+
+
+def test_only_the_release_before_counts_and_one_that_explores_may_fall(rig):
+    assert rig.stumble("clumsy", 100, 11) == "clumsy"
+    rig.run("good", 11)
+    assert rig.stumble("clumsy again", 100, 11) == "good"
+    assert rig.stumble("learning", 100, 11, is_exploring=True) == "learning"
+    assert rig.stumble("learnt a little", 90, 11) == "learnt a little"
+
+
+def test_the_chance_is_the_binomial_tail():
+    share = 3 * 2 / (3 * 2 + 30)
+    tail = sum(math.comb(16, k) * share**k * (1 - share) ** (16 - k) for k in range(9, 17))
+    assert chance(Tally("a", 2, 9), Tally("b", 30, 7)) == pytest.approx(tail)
+
+
+@pytest.mark.parametrize("falls_per_s", [0.1, 1, 5])
+def test_looking_after_every_fall_seldom_blames_a_release_for_chance(falls_per_s):
+    rng, blamed = np.random.default_rng(0), 0
+    for _ in range(1000):
+        history = FallHistory([Tally("old", 30, rng.poisson(30 * falls_per_s))], 30)
+        times = np.sort(rng.uniform(0, 30, rng.poisson(30 * falls_per_s)))
+        for gap in np.diff(times, prepend=0).tolist():
+            history.add("new", gap, 1)
+            if history.complaint("new"):
+                blamed += 1
+                break
+    assert blamed <= 5
+
+
+def test_tallies_and_kills_of_format_1_are_read(tmp_path, monkeypatch):
+    path = tmp_path / "record"
+    path.write_bytes((GOLDEN_FILES / "probation-v1-tallies.json").read_bytes())
+    with closing(RecordFile(path)) as file:
+        assert file.record.tallies == (Tally("ab" * 32, 30.5, 2),)
+    (tmp_path / "boot").write_text("a boot\n")
+    monkeypatch.setattr(kill_record, "BOOT_ID", tmp_path / "boot")
+    monkeypatch.setattr(kill_record, "VMSTAT", tmp_path / "none")
+    path.write_bytes((GOLDEN_FILES / "kills-v1.json").read_bytes())
+    assert KillRecord(path).kill.version == 7
 
 
 def test_the_files_of_format_1_are_read_and_a_damaged_one_is_survived(tmp_path):

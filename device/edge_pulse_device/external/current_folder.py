@@ -45,7 +45,7 @@ class CurrentFolder:
             _require_free(path)
         try:
             self._copies.mkdir(parents=True, exist_ok=True)
-            self._lock = FileLock(self._copies / "lock")
+            self._lock = FileLock(self._copies / "lock", may_be_read_only=True)
         except OSError as error:
             raise EdgePulseError(
                 f"cannot use {self._copies} ({error.strerror}); it must be writable by this user"

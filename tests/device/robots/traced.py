@@ -108,8 +108,18 @@ def unholdable():
 
 
 def fragile():
-    """Actions of 9 make it unhealthy, 8 crash its driver, and 7 crash the policy's runtime."""
+    """Actions of 9 make it unhealthy, 8 crash its driver, and 7 crash the policy's runtime.
+
+    With 6 the runtime hangs, with 5 it hangs while loading, with 4 it is killed, and with 3 it is
+    killed as the kernel counts a kill for memory, in the file `vmstat` beside the trace folder.
+    """
+    from edge_pulse_device import driver, kill_record
     from edge_pulse_device.mlp import MlpPolicy
+
+    driver.LOAD_TIMEOUT_S = 3.0
+    kill_record.VMSTAT, kill_record.BOOT_ID = FOLDER.parent / "vmstat", FOLDER.parent / "boot"
+    if not kill_record.BOOT_ID.exists():
+        kill_record.BOOT_ID.write_text("first")
 
     def crash():
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -119,6 +129,12 @@ def fragile():
         action = call(policy, observation)
         if action[0] == 7 and observation[0]:  # the trial on zeros passes
             crash()
+        if action[0] == 5 or (action[0] == 6 and observation[0]):
+            time.sleep(600)
+        if action[0] in (3, 4) and observation[0]:
+            if action[0] == 3:
+                kill_record.VMSTAT.write_text("oom_kill 1\n")
+            signal.raise_signal(signal.SIGKILL)
         return action
 
     class Fragile(Traced):
