@@ -7,6 +7,7 @@ runtime of your own.
 
 import argparse
 import math
+import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -33,6 +34,7 @@ from edge_pulse_device.external.handover import HEALTH_EVERY_S, Handover, Health
 from edge_pulse_device.external.update_command import UpdateCommand
 from edge_pulse_device.guarded_robot import open_robot
 from edge_pulse_device.probation import PROBATION_S
+from edge_pulse_device.timed_calls import still_hanging
 
 # How long another thread may keep the interpreter from the control loop. The loop can wait that
 # long after every NumPy call that lets go of it, so Python's own 5 ms would add up to a tick.
@@ -221,6 +223,9 @@ def run(args: argparse.Namespace) -> int:
         )
         record_path = identity / f"probation-{escaped(channel)}.json"
         run_agent(runner, subscribe, args.stats_every, probation_s, record_path)
+    if still_hanging():  # ONNX Runtime aborts a process that ends in order while it is running
+        sys.stdout.flush()
+        os._exit(0)
     return 0
 
 

@@ -19,7 +19,7 @@ from edge_pulse_device.pacer import Pacer
 from edge_pulse_device.policies import ReadyPolicy
 from edge_pulse_device.probation import Fault, announce_fault
 from edge_pulse_device.robot import CheckedRobot, Outcome, Vector
-from edge_pulse_device.timed_calls import HangError, TimedCalls
+from edge_pulse_device.timed_calls import HangError, TimedCalls, still_hanging
 
 WINDOW_STEPS = 1000
 
@@ -163,7 +163,7 @@ class ControlLoop:
                 self._explorer.interrupted()
             if end == "fault":
                 self._hold_for(FAULT_HOLD_S)
-                if self._runtime.still_hanging >= MAX_HANGING:
+                if still_hanging() >= MAX_HANGING:
                     raise EdgePulseError(
                         f"{MAX_HANGING} calls of policies still hang; start the agent again to end "
                         "them, and publish a policy that returns"

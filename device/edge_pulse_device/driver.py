@@ -17,7 +17,7 @@ from edge_pulse_device.kill_record import Kill
 from edge_pulse_device.policies import ReadyPolicy, prepare_policy
 from edge_pulse_device.probation import Fault, Probation, announce_fault
 from edge_pulse_device.robot import CheckedRobot, Robot
-from edge_pulse_device.timed_calls import TimedCalls
+from edge_pulse_device.timed_calls import TimedCalls, still_hanging
 
 # Loading a policy, and trying it, may take this long and a second more for each megabyte.
 LOAD_TIMEOUT_S = 20.0
@@ -40,7 +40,6 @@ class Driver:
         self._settings, self._stopping = settings, stopping
         self._crash_file = crash_file
         self._loop: ControlLoop | None = None
-        self._loader = TimedCalls()
 
     @property
     def active_version(self) -> int | None:
@@ -48,15 +47,13 @@ class Driver:
         return active.version if active else None
 
     def prepare(self, release: Release) -> ReadyPolicy:
-        if self._loader.still_hanging >= MAX_HANGING:
-            raise EdgePulseError(
-                f"{MAX_HANGING} earlier releases still hang while loading; restart the agent"
-            )
+        if still_hanging() >= MAX_HANGING:
+            raise EdgePulseError(f"{MAX_HANGING} calls of policies still hang; restart the agent")
         size = sum(map(len, release.files.values()))
         size += sum(tensor.nbytes for tensor in release.weights.values())
         load = partial(prepare_policy, release, self._robot, self._own, self._settings.explore)
-        with closing(self._loader):
-            return self._loader.call(load, LOAD_TIMEOUT_S + size / 1e6)
+        with closing(TimedCalls()) as loader:
+            return loader.call(load, LOAD_TIMEOUT_S + size / 1e6)
 
     def guard(self) -> AbstractContextManager[None]:
         return _left_safe(self._robot)

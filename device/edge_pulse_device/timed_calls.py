@@ -1,9 +1,12 @@
 """Calls a policy's runtime on a thread of its own, so that the caller outlives a hang.
 
-Native code cannot be interrupted, so the thread of a call that hangs is left behind.
+Native code cannot be interrupted, so the thread of a call that hangs is left behind, at the
+lowest priority.
 """
 
 import math
+import os
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +16,8 @@ from typing import Any, TypeVar
 from edge_pulse.errors import EdgePulseError
 
 _POLL_S = 0.05
+_THREAD_NAME = "edge-pulse runtime"
+_LEFT_BEHIND = "edge-pulse runtime, hanging"
 _T = TypeVar("_T")
 _Answer = tuple[Any, BaseException | None]
 
@@ -26,19 +31,13 @@ class TimedCalls:
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
-        self._left_behind: list[threading.Thread] = []
-
-    @property
-    def still_hanging(self) -> int:
-        self._left_behind = [thread for thread in self._left_behind if thread.is_alive()]
-        return len(self._left_behind)
 
     def call(self, function: Callable[[], _T], limit_s: float) -> _T:
         if self._thread is None:
             self._calls: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
             self._answers: SimpleQueue[_Answer] = SimpleQueue()
             queues = self._calls, self._answers
-            self._thread = threading.Thread(None, _serve, "edge-pulse runtime", queues, daemon=True)
+            self._thread = threading.Thread(None, _serve, _THREAD_NAME, queues, daemon=True)
             self._thread.start()
         self._calls.put(function)
         # Counted in polls, so that a pause of the whole process is not taken for a hang.
@@ -47,7 +46,7 @@ class TimedCalls:
                 result, error = self._answers.get(timeout=_POLL_S)
                 break
         else:
-            self._left_behind.append(self._thread)
+            _leave_behind(self._thread)
             self.close()
             raise HangError(f"its runtime gave no answer within {limit_s:.3g} s")
         if error:
@@ -58,6 +57,17 @@ class TimedCalls:
         if self._thread:
             self._calls.put(None)
             self._thread = None
+
+
+def still_hanging() -> int:
+    return sum(thread.name == _LEFT_BEHIND for thread in threading.enumerate())
+
+
+def _leave_behind(thread: threading.Thread) -> None:
+    thread.name = _LEFT_BEHIND
+    if sys.platform == "linux" and thread.native_id:  # elsewhere a thread has no nice value
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, thread.native_id, 19)
 
 
 def _serve(calls: "SimpleQueue[Callable[[], Any] | None]", answers: "SimpleQueue[_Answer]") -> None:

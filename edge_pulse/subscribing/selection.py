@@ -201,7 +201,9 @@ class Selection:
             if deaths < _MOST_DEATHS:
                 return prepare(release)
         reason = f"the process died {deaths} times while preparing it"
-        self.reject(release, reason)
+        # For one that has proved itself, power cuts are the likelier cause.
+        confirmed = self.decisions.confirmed
+        self.reject(release, reason, for_good=not (confirmed and confirmed.digest == head.digest))
         raise EdgePulseError(reason)
 
     def _select(self, ready: Ready) -> bool:

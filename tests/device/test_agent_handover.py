@@ -161,14 +161,13 @@ def test_a_release_is_reported_as_active_only_once_the_runtime_has_it(
     agent = start_agent("--on-update", runtime, "--report-every", "0.5")
     agent.wait_for("activated", version=publish("one"))
     agent.wait(lambda: reported("SELECT active_version FROM devices") == 1)
-    assert "1 snapshot," in agent.next_stats()["message"]
     publish("slow")
     child_of(agent)
-    assert "1 patch," in agent.next_stats()["message"]
     assert agent.stop() == 0
     wait_until(lambda: reported("SELECT is_online FROM devices") == 0)
     assert reported("SELECT held_version FROM devices") == 2
     assert reported("SELECT active_version FROM devices") == 1
+    assert "1 patch, 1 snapshot," in agent.wait_for("stopped")["message"]
 
 
 def test_a_damaged_folder_is_written_again_at_boot_with_no_network(

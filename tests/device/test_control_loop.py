@@ -10,6 +10,8 @@ from edge_pulse import EdgePulseError
 from edge_pulse_device import Outcome, control_loop
 from edge_pulse_device.control_loop import ControlLoop, LoopSettings, Scorekeeper
 from edge_pulse_device.policies import ReadyPolicy
+from edge_pulse_device.timed_calls import still_hanging
+from support.waiting import wait_until
 
 
 class Counter:
@@ -169,6 +171,7 @@ def test_calls_that_hang_do_not_pile_up(events):
     with pytest.raises(EdgePulseError, match="4 calls of policies still hang"):
         drive(robot, lambda: policy, hang_timeout=0.05)
     freed.set()
+    wait_until(lambda: not still_hanging())
     assert robot.calls == ["reset None", "hold"] * 4
 
 
