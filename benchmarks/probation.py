@@ -1,6 +1,6 @@
 """How often probation rejects policies that fall at once, and how often healthy ones.
 
-    python -m benchmarks.probation [--seed 100] [--probation 30]
+    python -m benchmarks.probation [--seed 200] [--probation 30]
 
 It trains PPO on four MuJoCo robots. Each trial is a new device, on which the agent's own loop runs
 at full speed and gets its releases over a broker. The robot publishes the next one after a set
@@ -161,7 +161,7 @@ def trials(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seed", type=int, default=100, help="0 was used to choose the rule")
+    parser.add_argument("--seed", type=int, default=200, help="0 and 100 were used to choose the rule")
     parser.add_argument("--probation", type=float, default=PROBATION_S, metavar="SECONDS")
     parser.add_argument("--tasks", nargs="+", default=TASKS)
     parser.add_argument("--cache", type=Path, help="a folder in which to keep the trained policies")

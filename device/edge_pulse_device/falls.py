@@ -5,8 +5,10 @@ from collections.abc import Iterable
 
 import msgspec
 
-RATE_FACTOR = 3.0  # a release may fall this many times as often
-SIGNIFICANCE = 0.005
+RATE_FACTOR = 4.0  # a release may be seen to fall this many times as often
+# Beyond that, it must also be unlikely to be the bad luck of one that is about as good.
+ABOUT_AS_OFTEN = 1.5
+SIGNIFICANCE = 0.002
 # One fall may be a shove, and another the pose that the release took over.
 LEAST_FALLS = 3
 # A longer tally is halved, so that it follows a robot that wears or moves to other ground.
@@ -50,7 +52,10 @@ class FallHistory:
     def complaint(self, digest: str, significance: float = SIGNIFICANCE) -> str | None:
         """The evidence against this content in words, if there is enough."""
         own, before = self._tallies.get(digest), self._before(digest)
-        if own is None or own.falls < LEAST_FALLS or chance(own, before) >= significance:
+        if own is None or own.falls < LEAST_FALLS:
+            return None
+        is_far_more = own.falls * before.driven_s > RATE_FACTOR * before.falls * own.driven_s
+        if not is_far_more or chance(own, before) >= significance:
             return None
         return (
             f"it fell {own.falls:.0f} times in {own.driven_s:.1f} s, far more often than what "
@@ -70,7 +75,7 @@ class FallHistory:
 
 
 def chance(own: Tally, before: Tally) -> float:
-    """The chance of so many falls, if `own` fell just RATE_FACTOR times as often as `before`.
+    """The chance of so many falls, if `own` fell just ABOUT_AS_OFTEN times as often as `before`.
 
     This is the exact test of two Poisson rates: given their sum, each fall is `own`'s with a
     probability that depends only on the driving times. Its binomial tail is summed as a negative
@@ -78,9 +83,7 @@ def chance(own: Tally, before: Tally) -> float:
     """
     if own.driven_s <= 0 or before.driven_s <= 0:
         return 1.0
-    odds, others = RATE_FACTOR * own.driven_s / before.driven_s, before.falls + 1
-    if own.falls <= odds * before.falls:  # no more than expected, which spares the sum
-        return 1.0
+    odds, others = ABOUT_AS_OFTEN * own.driven_s / before.driven_s, before.falls + 1
     share, log_term, fewer = odds / (1 + odds), -others * math.log1p(odds), 0.0
     for count in range(int(own.falls)):
         fewer += math.exp(log_term)

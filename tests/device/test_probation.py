@@ -123,7 +123,7 @@ def test_in_a_stream_falls_are_compared_with_the_last_releases_together(rig):
     for number in range(12):  # none lasts for a probation
         assert rig.stumble(f"young {number}", 2, 1) == f"young {number}"
     for number in range(12):  # too short for a verdict, and they must not lower the bar
-        assert rig.stumble(f"brief {number}", 4, 0.12) == f"brief {number}"
+        assert rig.stumble(f"brief {number}", 3, 0.1) == f"brief {number}"
     assert rig.stumble("broken", 30, 1).startswith("young")
 
 
@@ -135,8 +135,19 @@ def test_only_the_release_before_counts_and_one_that_explores_may_fall(rig):
     assert rig.stumble("learnt a little", 90, 11) == "learnt a little"
 
 
+def test_power_cuts_while_it_loads_do_not_cost_a_proven_release_for_good(rig, device, no_broker):
+    rig.run("good", 10)
+    digest = rig.probation.release.digest
+    rig.close()
+    (store,) = device.glob("releases/*/default")
+    (store / f"preparing-{digest[:16]}").write_bytes(b"!!!")
+    for is_offered in (False, True):
+        with Subscriber(device, no_broker, prepare=str) as subscriber:
+            assert (subscriber.current is not None) == is_offered
+
+
 def test_the_chance_is_the_binomial_tail():
-    share = 3 * 2 / (3 * 2 + 30)
+    share = 1.5 * 2 / (1.5 * 2 + 30)
     tail = sum(math.comb(16, k) * share**k * (1 - share) ** (16 - k) for k in range(9, 17))
     assert chance(Tally("a", 2, 9), Tally("b", 30, 7)) == pytest.approx(tail)
 
