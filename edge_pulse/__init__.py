@@ -16,6 +16,7 @@ from edge_pulse.subscribing.subscriber import Subscriber
 
 # Loaded on first use, so that a device loads neither publishing code nor SQLite.
 _PUBLISHING = {
+    "Delivery": "publisher",
     "Publisher": "publisher",
     "Receipt": "publisher",
     "Upload": "uploads",
@@ -23,6 +24,7 @@ _PUBLISHING = {
 }
 
 if TYPE_CHECKING:
+    from edge_pulse.protocol.publisher.roll_call import Delivery
     from edge_pulse.publishing.publisher import Publisher, Receipt
     from edge_pulse.publishing.uploads import Upload, Uploads
 else:
@@ -38,6 +40,7 @@ else:
 
 __all__ = [
     "Broker",
+    "Delivery",
     "EdgePulseError",
     "Gates",
     "Publisher",

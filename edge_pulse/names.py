@@ -1,6 +1,7 @@
 """Names of channels and devices, and their safe spelling in paths."""
 
 import unicodedata
+from collections.abc import Collection
 from urllib.parse import quote
 
 from edge_pulse.errors import EdgePulseError
@@ -24,3 +25,8 @@ def escaped(name: str) -> str:
     """Spell a name as exactly one file name or user name."""
     text = quote(name, safe="")
     return "%2E" + text[1:] if text.startswith(".") else text
+
+
+def some_names(names: Collection[str], most: int = 10) -> str:
+    more = len(names) - most
+    return ", ".join(sorted(names)[:most]) + (f" and {more} more" if more > 0 else "")

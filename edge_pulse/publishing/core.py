@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from math import inf
 from pathlib import Path
 from random import Random
 
@@ -18,20 +19,26 @@ from edge_pulse.codec.threads import Background, usable_threads
 from edge_pulse.errors import StoreError
 from edge_pulse.events import emit
 from edge_pulse.keys.folders import load_publisher
-from edge_pulse.protocol.actions import Notice
+from edge_pulse.protocol.actions import Action, Notice, Publish, Subscribe
 from edge_pulse.protocol.publisher.plan import Entry
+from edge_pulse.protocol.publisher.roll_call import Delivery
+from edge_pulse.protocol.topics import Topics
+from edge_pulse.publishing.delivery import DeliveryWait
 from edge_pulse.publishing.lease import open_lease
 from edge_pulse.publishing.service import Service
 from edge_pulse.rollouts.eligibility import adopt_first_release
 
-LINGER_S = 10.0  # how long closing waits for `leave`
+WAIT_S = 600.0  # for devices to answer, unless the caller says otherwise
+LINGER_S = 10.0  # how long closing then waits for the broker
 POLL_S = 0.1  # how soon a free lease, or another process's release, pin or keys, is picked up
+_MOST_WAITS_AT_CLOSE = 2  # whoever keeps on publishing is still there to take over
+_RECONNECT_S = 45.0
 
 
 class PublisherCore:
     """One process's part in a channel: it adds releases, and serves while it holds the lease.
 
-    One thread may use `add` and `releases` while another calls `serve` and `leave`.
+    One thread may use `add`, `releases` and the waits, while another makes the other calls.
     """
 
     def __init__(
@@ -52,6 +59,13 @@ class PublisherCore:
         self._folder, self._rng, self._holder, self._chunk_bytes = folder, rng, holder, chunk_bytes
         self.fleet_id = load_publisher(folder).fleet.id  # fail now, not when the lease comes free
         self.service: Service | None = None
+        self.waits: list[DeliveryWait] = []
+        self.deliveries_at_close: list[Delivery] = []
+        self._closing_wait: DeliveryWait | None = None
+        self._patience_until = self.give_up_at = inf
+        self._actions: list[Action] = []
+        self._topics, self._last_head = Topics(self.fleet_id, channel), b""
+        self._is_online, self._listening_since, self._lost_at = False, inf, -inf
         self._who, cache = operator(), ContentCache()
         with ExitStack() as resources:
 
@@ -67,6 +81,7 @@ class PublisherCore:
             resources.callback(self.lease.close)
             self._reports = ReportWriter(folder, channel, wall_clock, open_database)
             resources.callback(self._reports.close)
+            self._delivered_version = self._served.plan().top_version  # or another's to deliver
             self.serve(now)
             self._resources = resources.pop_all()
 
@@ -77,6 +92,27 @@ class PublisherCore:
             own.change(lambda: None if own.rules("stable") else adopt_first_release(own))
         return self.releases.add(lambda previous: _hashed_copy(packed, previous), self._who)
 
+    @property
+    def needs_broker(self) -> bool:
+        return bool(self.service or self.waits)
+
+    def begin_wait(
+        self, now: float, version: int, digest: bytes, until_running: bool = False
+    ) -> DeliveryWait:
+        """It goes on until `end_wait`."""
+        listened_s = max(now - self._listening_since, 0) if self.service else None
+        shared = self._folder, self._served, self._rng
+        wait = DeliveryWait(*shared, (version, digest), listened_s, until_running)
+        self.waits.append(wait)
+        return wait
+
+    def end_wait(self, wait: DeliveryWait) -> Delivery:
+        self.waits.remove(wait)
+        delivery = wait.call.delivery
+        if wait.call.is_over and not delivery.problem:
+            self._delivered_version = max(self._delivered_version, delivery.version)
+        return delivery
+
     def serve(self, now: float) -> Service | None:
         """Return the service, unless another process holds the lease."""
         if self.service is None and self.lease.acquire(self._holder):
@@ -86,7 +122,61 @@ class PublisherCore:
             except BaseException:
                 self.lease.release()  # another process may do better
                 raise
+            if self._is_online:
+                self.connected(now)
         return self.service
+
+    def connected(self, now: float) -> None:
+        self._is_online = True
+        if self.service:
+            self._listening_since = min(self._listening_since, now)
+            self.service.connected(now)
+        else:
+            self._actions.append(Subscribe((self._topics.head, self._topics.from_any_device)))
+        for wait in list(self.waits):
+            wait.call.reconnected(now)
+
+    def disconnected(self) -> None:
+        self._is_online = False
+        if self.service:
+            self.service.disconnected()
+
+    def receive(self, now: float, topic: str, payload: bytes) -> None:
+        if topic == self._topics.head:
+            self._last_head = payload
+        for wait in list(self.waits):
+            wait.receive(now, payload)
+        if self.service:
+            self.service.receive(now, topic, payload)
+
+    def poll(self, now: float, room: int, is_flushed: bool, problem: str | None) -> list[Action]:
+        """Return what to do. `problem` is why the broker is out of reach, if that is known."""
+        actions, self._actions = self._actions, []
+        waits = [wait for wait in list(self.waits) if not wait.call.is_over]
+        if self._is_online:
+            self._lost_at = now
+        for wait in waits:
+            if self._is_online:
+                if not wait.has_begun:
+                    wait.has_begun = True
+                    wait.receive(now, self._last_head)
+                actions += wait.poll(now, room - _sent(actions))
+            elif problem and not (wait.has_begun and now < self._lost_at + _RECONNECT_S):
+                wait.call.problem, wait.call.is_over = problem, True
+        if self.service:
+            actions += self.service.poll(now, room - _sent(actions))
+        for wait in waits:
+            wait.call.note_sending(now, wait.has_begun and is_flushed and not _sent(actions))
+        return actions
+
+    def deadline(self, now: float, room: int) -> float:
+        """When to `poll` next, if nothing arrives and the folder does not change before."""
+        serve_at = self.service.deadline(room) if self.service else inf
+        return min(serve_at, now + POLL_S if self.waits else inf)
+
+    def begin_leaving(self, now: float, timeout_s: float) -> None:
+        """`leave` waits this long for devices. Call `give_up` once `give_up_at` has passed."""
+        self._patience_until, self.give_up_at = now + timeout_s, now + LINGER_S
 
     def leave(self, now: float, is_flushed: bool) -> bool:
         """Call it until it returns True: the newest release is sent, or is another's to send.
@@ -98,6 +188,10 @@ class PublisherCore:
         if service is None:
             return True
         sent = self._served.plan().channel
+        if self._awaits_devices(now, sent):
+            service.finish()
+            self.give_up_at = now + LINGER_S
+            return False
         if not (service.finish() and is_flushed):
             return False
         self._save_reports()
@@ -117,7 +211,8 @@ class PublisherCore:
         self.lease.release()
         self.service = None
         with suppress(StoreError):
-            if newest := self.releases.newest():
+            newest = self.releases.newest()
+            if newest and newest.version > self._delivered_version:
                 message = (
                     f"version {newest.version} is stored but may not have been sent; "
                     "devices will get it from `edge-pulse serve` or any Publisher"
@@ -128,6 +223,20 @@ class PublisherCore:
     def close(self) -> None:
         self._resources.close()
 
+    def _awaits_devices(self, now: float, entry: Entry | None) -> bool:
+        """Only a release that came while this was open is waited for."""
+        is_patient = now < self._patience_until
+        if wait := self._closing_wait:
+            if is_patient and not wait.call.is_over:
+                return True
+            self._closing_wait = None
+            self.deliveries_at_close.append(self.end_wait(wait))
+        done = self.deliveries_at_close
+        may_wait = len(done) < _MOST_WAITS_AT_CLOSE and not any(each.problem for each in done)
+        if is_patient and may_wait and entry and entry.version > self._delivered_version:
+            self._closing_wait = self.begin_wait(now, entry.version, entry.digest)
+        return self._closing_wait is not None
+
     def _save_reports(self) -> None:
         try:
             self._reports.save()
@@ -135,6 +244,10 @@ class PublisherCore:
             emit("reports_damaged", str(error), logging.WARNING)
         except StoreError:
             pass  # devices report again to the next publisher
+
+
+def _sent(actions: list[Action]) -> int:
+    return sum(isinstance(action, Publish) for action in actions)
 
 
 def _hashed_copy(tensors: Mapping[str, object], previous: TensorSet) -> TensorSet:

@@ -2,12 +2,14 @@
 
 import atexit
 import logging
+import math
 import os
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Real
 from random import SystemRandom
 from typing import Any, Self
 
@@ -22,10 +24,14 @@ from edge_pulse.keys.folders import Folder, path_of
 from edge_pulse.limits import require_positive
 from edge_pulse.mqtt.broker import Brokers, endpoints_of
 from edge_pulse.mqtt.connection import Connection
-from edge_pulse.names import DEFAULT_CHANNEL, checked_name
+from edge_pulse.names import DEFAULT_CHANNEL, checked_name, some_names
 from edge_pulse.protocol.messages import CHUNK_BYTES, LEAST_CHUNK_BYTES, MAX_CHUNK_BYTES
-from edge_pulse.publishing.core import LINGER_S, POLL_S, PublisherCore
+from edge_pulse.protocol.publisher.roll_call import Delivery
+from edge_pulse.protocol.publisher.sender import NO_ECHO
+from edge_pulse.publishing.core import POLL_S, WAIT_S, PublisherCore
 from edge_pulse.worker import Worker
+
+_LOOK_S = 0.02
 
 
 @dataclass(frozen=True)
@@ -88,8 +94,9 @@ class Publisher:
         )
         if self._core.service is None:
             self._report_standby()
-        self._connection: Connection | None = None  # only the holder of the lease needs one
+        self._connection: Connection | None = None  # a standby has one only while it waits
         self._is_leaving, self._has_left = threading.Event(), threading.Event()
+        self._is_woken = threading.Event()
         self._worker = Worker("edge-pulse publisher", self._turn)
         self._worker.start()
         atexit.register(self.close)  # or a script's last release would stay on its disk
@@ -97,8 +104,8 @@ class Publisher:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(0 if kind is KeyboardInterrupt else WAIT_S)
 
     def publish(
         self,
@@ -133,8 +140,33 @@ class Publisher:
             newest = self._core.releases.newest_content()
         return unpack(newest[0].version, TensorSet.copy_of(newest[1])) if newest else None
 
-    def close(self) -> None:
-        """Stop, after at most ten seconds for the newest release to be handed over."""
+    def wait(
+        self, receipt: Receipt, timeout: float = WAIT_S, *, until_running: bool = False
+    ) -> Delivery:
+        """Wait until each online device has the release or has rejected it, or for `timeout` s.
+
+        With `until_running`, also wait for those that have it to switch to it.
+        """
+        if not isinstance(receipt, Receipt):
+            raise EdgePulseError(f"expected the Receipt that publish returned, not {receipt!r}")
+        give_up_at, digest = time.monotonic() + _checked(timeout), bytes.fromhex(receipt.digest)
+        with self._in_use():
+            wait = self._core.begin_wait(time.monotonic(), receipt.version, digest, until_running)
+        try:
+            self._wake()
+            while not (wait.call.is_over or self._is_closed) and time.monotonic() < give_up_at:
+                time.sleep(_LOOK_S)
+        finally:
+            delivery = self._core.end_wait(wait)
+        _warn_of(delivery)
+        return delivery
+
+    def close(self, timeout: float = WAIT_S) -> None:
+        """Stop, once online devices have the newest release, or after `timeout` s of waiting.
+
+        The broker gets ten seconds more. If another process sends the channel, it does not wait.
+        """
+        _checked(timeout)
         with self._lock:
             self._close_wanted = True
             # In use despite the lock means a signal handler; the interrupted call will close.
@@ -144,7 +176,7 @@ class Publisher:
         atexit.unregister(self.close)
         self._mirror.close()
         try:
-            self._linger()
+            self._linger(timeout)
         finally:
             self._worker.stop(self._wake)
             if self._connection:
@@ -152,6 +184,8 @@ class Publisher:
             for notice in () if self._has_left.is_set() else self._core.give_up():
                 emit(notice.event, notice.message, notice.level, **notice.fields)
             self._core.close()
+        for delivery in self._core.deliveries_at_close[-1:]:
+            _warn_of(delivery)
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
@@ -183,17 +217,21 @@ class Publisher:
             remedy = f"but through {broker}; stop it if {self._addresses} is the right broker"
             emit("standby", f"{message}, {remedy}", logging.WARNING)
 
-    def _linger(self) -> None:
-        give_up_at, failures = time.monotonic() + LINGER_S, self._worker.failures
+    def _linger(self, timeout_s: float) -> None:
+        core, failures = self._core, self._worker.failures
+        core.begin_leaving(time.monotonic(), timeout_s)
         self._is_leaving.set()
         self._wake()
-        while not self._has_left.wait(0.02) and time.monotonic() < give_up_at:
-            if self._worker.failures > failures or (self._connection and self._connection.problem):
+        while not self._has_left.wait(_LOOK_S):
+            is_cut_off = (connection := self._connection) and connection.problem
+            is_late = time.monotonic() >= core.give_up_at
+            if self._worker.failures > failures or ((is_cut_off or is_late) and not core.waits):
                 return
 
     def _wake(self) -> None:
-        if self._connection:
-            self._connection.wake()
+        self._is_woken.set()
+        if connection := self._connection:
+            connection.wake()
 
     def _turn(self) -> None:
         core, connection = self._core, self._connection
@@ -201,11 +239,37 @@ class Publisher:
         if self._is_leaving.is_set() and core.leave(time.monotonic(), is_flushed):
             self._has_left.set()
             self._worker.stopping.wait()
-        elif (service := core.serve(time.monotonic())) is None:
-            self._is_leaving.wait(POLL_S)
+            return
+        core.serve(time.monotonic())
+        if not core.needs_broker:
+            if connection:
+                self._connection = None
+                connection.close()
+                core.disconnected()
+            self._is_woken.wait(POLL_S)
+            self._is_woken.clear()
         elif connection is None:
             self._connection = Connection(self._endpoints, f"ep-{core.fleet_id}-publisher")
         else:
-            due_in_s = service.deadline(connection.room) - time.monotonic()
-            connection.deliver(service, min(due_in_s, POLL_S))
-            connection.perform(service.poll(time.monotonic(), connection.room))
+            due_in_s = core.deadline(time.monotonic(), connection.room) - time.monotonic()
+            connection.deliver(core, min(due_in_s, POLL_S))
+            link = connection.room, connection.is_flushed, connection.problem
+            connection.perform(core.poll(time.monotonic(), *link))
+
+
+def _checked(timeout: float) -> float:
+    if not isinstance(timeout, Real) or not 0 <= timeout < math.inf:
+        raise EdgePulseError(f"timeout is {timeout!r}; give a number of seconds, 0 or more")
+    return timeout
+
+
+def _warn_of(delivery: Delivery) -> None:
+    pending = [name for name, state in delivery.states.items() if state == "pending"]
+    if delivery.problem == NO_ECHO:
+        emit("no_echo", NO_ECHO, logging.WARNING)
+    elif pending and not delivery.problem:
+        message = (
+            f"stopped waiting for {some_names(pending)} to get version {delivery.version}; a "
+            "download resumes while `edge-pulse serve` or any Publisher runs"
+        )
+        emit("still_fetching", message, logging.WARNING, version=delivery.version)

@@ -12,6 +12,7 @@ from edge_pulse.catalogue.channel import Channel, Rule
 from edge_pulse.catalogue.report_writer import ReportWriter
 from edge_pulse.catalogue.rollouts import Eligibility, RolloutProgress, Settings
 from edge_pulse.catalogue.versions import Content
+from edge_pulse.names import some_names
 from edge_pulse.protocol.actions import Notice
 from edge_pulse.rollouts.eligibility import adopt_first_release, due_for_rollout, enact
 from edge_pulse.rollouts.evidence import SILENT_AFTER_S, read_evidence
@@ -19,7 +20,6 @@ from edge_pulse.rollouts.stages import Step, ended
 
 _WHO = "rollout"
 _SAVE_FIGURES_EVERY_S = 5.0
-_MAX_NAMES_LOGGED = 10
 
 
 class _Overtaken(Exception):
@@ -231,8 +231,3 @@ def _change_of_canaries(before: RolloutProgress, after: RolloutProgress) -> str:
     if after.stage > before.stage:
         parts.append(f"since {after.reason}")
     return ", ".join(parts)
-
-
-def some_names(names: Collection[str]) -> str:
-    more = len(names) - _MAX_NAMES_LOGGED
-    return ", ".join(sorted(names)[:_MAX_NAMES_LOGGED]) + (f" and {more} more" if more > 0 else "")

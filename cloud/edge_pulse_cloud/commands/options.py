@@ -11,6 +11,8 @@ from edge_pulse.events import printable
 from edge_pulse.keys.changes import MAX_REASON_CHARS
 from edge_pulse.mqtt.broker import Broker
 
+STOP_WAIT_S = 10.0  # for robots to get the last release, once a signal has asked for a stop
+
 
 def add_fleet_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(

@@ -4,22 +4,16 @@ It reads safetensors, torch, npz, Stable-Baselines3 and rsl_rl files, and runs n
 """
 
 import argparse
-import logging
-import time
-from contextlib import closing, suppress
+from collections import defaultdict
 from pathlib import Path
 
+from edge_pulse import Delivery
 from edge_pulse.bundle.precision import Precision
 from edge_pulse.cli.options import broker_from, number
-from edge_pulse.errors import EdgePulseError, MessageError
-from edge_pulse.events import emit, printable
-from edge_pulse.keys.folders import load_publisher, path_of
-from edge_pulse.mqtt.broker import Broker, endpoints_of
-from edge_pulse.mqtt.connection import Connection
-from edge_pulse.protocol.actions import Subscribe
-from edge_pulse.protocol.messages import Fetch
-from edge_pulse.protocol.topics import Topics
-from edge_pulse.protocol.wire import kind_of
+from edge_pulse.errors import EdgePulseError
+from edge_pulse.events import printable
+from edge_pulse.names import some_names
+from edge_pulse.publishing.core import WAIT_S
 from edge_pulse_cloud.checkpoints import add_read_arguments, read_checkpoint, read_options_from
 from edge_pulse_cloud.commands.options import (
     add_precision_arguments,
@@ -28,10 +22,17 @@ from edge_pulse_cloud.commands.options import (
     publisher_from,
 )
 
-_FIRST_REQUEST_S = 3.0  # a head may be held for 2 s, and a device asks within 0.6 s of it
-_NEXT_REQUEST_S = 5.0
-_PREPARED_BYTES_PER_S = 20e6  # a transfer is read and hashed before it is offered
-_POLL_S = 0.1
+_LABELS = {
+    "running": "running it",
+    "stored": "stored, but not running yet",
+    "rejected": "rejected it",
+    "pending": "no answer yet",
+    "offline": "offline",
+    "pinned": "pinned to another release",
+    "withheld": "withheld, for a rollout or a newer release",
+}
+_NOT_DELIVERED = 3
+_MOST_NAMES = 50  # on one line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,9 +43,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--wait",
         type=number(0),
-        default=600,
+        default=round(WAIT_S),
         metavar="SECONDS",
-        help="the longest to stay for online robots that are fetching it (default: %(default)s)",
+        help="the longest to wait for online robots to answer (default: %(default)s)",
+    )
+    add(
+        "--require",
+        type=str.lower,
+        choices=("online", "all"),
+        help=f"exit with {_NOT_DELIVERED} unless every online robot, or every robot, ends up running "
+        "it; pinned ones do not count, and at least one must run it",
     )
     add_read_arguments(parser)
     add_precision_arguments(parser)
@@ -77,56 +85,36 @@ def run(args: argparse.Namespace) -> int:
             f"{receipt.patch_bytes:,} bytes",
             flush=True,
         )
-        wait_while_devices_fetch(args.fleet, broker, args.channel, receipt.patch_bytes, args.wait)
-    print("robots that come online later get it from `edge-pulse serve`")
+        if not (args.wait or args.require):
+            publisher.close(timeout=0)
+            print("did not wait for robots; they get it from `edge-pulse serve`")
+            return 0
+        delivery = publisher.wait(receipt, args.wait, until_running=bool(args.require))
+        publisher.close(timeout=0)
+    for line in _summary(delivery):
+        print(printable(line))
+    is_met = delivery.is_complete and not (
+        args.require == "all" and "offline" in delivery.states.values()
+    )
+    if args.require and not is_met:
+        print(
+            f"failed: version {receipt.version} is stored, but --require {args.require} is not met"
+        )
+        return _NOT_DELIVERED
     return 0
 
 
-class _Listener:
-    """Signatures go unchecked: a forged request can only use up the time allowed."""
-
-    def __init__(self, connection: Connection, topic: str, first_request_s: float) -> None:
-        self._connection, self._topic, self._first_request_s = connection, topic, first_request_s
-        self.quiet_at_s = time.monotonic() + first_request_s
-        self.has_heard = False
-
-    def connected(self, now: float) -> None:
-        self._connection.perform([Subscribe((self._topic,))])
-        self.quiet_at_s = now + self._first_request_s
-
-    def disconnected(self) -> None:
-        pass
-
-    def receive(self, now: float, topic: str, payload: bytes) -> None:
-        with suppress(MessageError):
-            if kind_of(payload) is Fetch:
-                if not self.has_heard:
-                    emit("fetching", "robots are fetching it; waiting for them")
-                self.has_heard, self.quiet_at_s = True, now + _NEXT_REQUEST_S
-
-
-def wait_while_devices_fetch(
-    fleet: Path, broker: Broker, channel: str, patch_bytes: int, most_s: float
-) -> None:
-    """Online devices fetch what a push cannot give them. Return once none asks for chunks.
-
-    An open `Publisher` does the answering.
-    """
-    if not most_s:
-        return
-    fleet_id, give_up_at_s = load_publisher(path_of(fleet)).fleet.id, time.monotonic() + most_s
-    with closing(Connection(endpoints_of(broker), f"ep-{fleet_id}-listener")) as connection:
-        first_request_s = _FIRST_REQUEST_S + patch_bytes / _PREPARED_BYTES_PER_S
-        listener = _Listener(connection, Topics(fleet_id, channel).from_any_device, first_request_s)
-        while time.monotonic() < listener.quiet_at_s:
-            if connection.problem and not listener.has_heard:
-                return
-            if time.monotonic() > give_up_at_s:
-                if listener.has_heard:
-                    message = (
-                        f"robots may still be fetching after {most_s:g} s; they resume once "
-                        "`edge-pulse serve` runs, or raise --wait"
-                    )
-                    emit("still_fetching", message, logging.WARNING)
-                return
-            connection.deliver(listener, _POLL_S)
+def _summary(delivery: Delivery) -> list[str]:
+    groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for name, state in delivery.states.items():
+        groups[state, delivery.reasons.get(name, "")].append(name)
+    lines = [f"not delivered: {delivery.problem}"] if delivery.problem else []
+    for state, reason in sorted(groups, key=lambda group: list(_LABELS).index(group[0])):
+        names = groups[state, reason]
+        line = f"{_LABELS[state]} ({len(names):,}): {some_names(names, _MOST_NAMES)}"
+        lines.append(f"{line}: {reason}" if reason else line)
+    if not groups:
+        lines.append("no robot follows this channel yet; see `edge-pulse enroll`")
+    if not groups or {"pending", "offline", "withheld"} & set(delivery.states.values()):
+        lines.append("keep `edge-pulse serve` running, so that robots can get it later")
+    return lines

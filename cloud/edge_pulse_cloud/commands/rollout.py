@@ -18,10 +18,9 @@ from edge_pulse.catalogue.rollouts import MAX_LATER_STAGES, RolloutProgress, Set
 from edge_pulse.cli.options import number, whole_number
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import printable
-from edge_pulse.names import DEFAULT_CHANNEL, checked_name
+from edge_pulse.names import DEFAULT_CHANNEL, checked_name, some_names
 from edge_pulse.publishing.lease import is_served
 from edge_pulse.rollouts import controls
-from edge_pulse.rollouts.engine import some_names
 from edge_pulse_cloud.commands.options import add_fleet_argument
 from edge_pulse_cloud.operations.folder import fleet_folder
 

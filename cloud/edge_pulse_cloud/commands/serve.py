@@ -42,7 +42,8 @@ def run(args: argparse.Namespace) -> int:
     from edge_pulse_cloud.status.view import FleetView
 
     with stop_signals() as stopping, ExitStack() as stack:
-        stack.enter_context(publisher_from(args, broker_from(args)))
+        # Downloads resume when it is started again.
+        stack.callback(publisher_from(args, broker_from(args)).close, timeout=0)
         if args.dashboard:
             view = FleetView(args.fleet, args.channel)
             url = stack.enter_context(Dashboard(view, args.listen, args.allow_host or ())).url

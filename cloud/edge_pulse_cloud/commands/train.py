@@ -23,7 +23,7 @@ from edge_pulse.events import emit
 from edge_pulse.extras import require_extra
 from edge_pulse.keys.folders import load_fleet
 from edge_pulse.names import checked_name
-from edge_pulse_cloud.commands.options import add_publisher_arguments, publisher_from
+from edge_pulse_cloud.commands.options import STOP_WAIT_S, add_publisher_arguments, publisher_from
 from edge_pulse_cloud.learner.config import PPOConfig
 from edge_pulse_cloud.learner.mujoco_warnings import log_mujoco_warnings
 from edge_pulse_cloud.training.fleet_settings import add_fleet_arguments, fleet_settings_from
@@ -200,6 +200,8 @@ def _train(
                 stopping=lambda: ranks.agree_to_stop(stopping()),
                 fleet=feed,
             )
+        if stopping():
+            publisher.close(timeout=STOP_WAIT_S)
     show_end(last, args.steps, path, args.json)
 
 

@@ -14,6 +14,7 @@ from edge_pulse.cli.signals import stop_signals
 from edge_pulse.events import emit
 from edge_pulse_cloud.checkpoints import add_read_arguments, read_options_from
 from edge_pulse_cloud.commands.options import (
+    STOP_WAIT_S,
     add_fleet_argument,
     add_precision_arguments,
     add_publisher_arguments,
@@ -65,4 +66,5 @@ def run(args: argparse.Namespace) -> int:
         while not stopping():
             watcher.poll(time.monotonic(), stopping)
             time.sleep(_POLL_S)
+        publisher.close(timeout=STOP_WAIT_S)
     return 0

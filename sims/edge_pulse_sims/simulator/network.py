@@ -76,6 +76,7 @@ class Link:
         self.faults = Faults()
         self.drop: Callable[[str, bytes], bool] = lambda _topic, _payload: False
         self.session: Session | None = None
+        self.problem: str | None = None
         self.bytes_down = self.bytes_up = self.bytes_lost = self.most_queued = 0
         self.connected_at: list[float] = []
         self._party: Party | None = None
@@ -91,7 +92,7 @@ class Link:
 
     def attach(self, party: Party | None) -> None:
         """Start connecting for `party`, or with None stop for good."""
-        self._party, self.session = party, None
+        self._party, self.session, self.problem = party, None, None
         self._backoff.reset()
         self._connect_after(0)
 
@@ -188,9 +189,10 @@ class Link:
             if attempt != self._attempt or self._party is None:
                 return
             if not self._broker.is_up or self._clock.now < self._down_until:
+                self.problem = "cannot reach the broker"
                 self._connect_after(self._backoff.delay_after_s(0, 0))
                 return
-            self.session = Session(self._clock.now)
+            self.session, self.problem = Session(self._clock.now), None
             self.connected_at.append(self._clock.now)
             self.bytes_up += _CONNECT_BYTES
             self._party.on_connected()

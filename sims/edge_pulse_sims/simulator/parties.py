@@ -15,7 +15,7 @@ from edge_pulse.names import DEFAULT_CHANNEL
 from edge_pulse.protocol.actions import Action, Notice, Publish, Reconnect
 from edge_pulse.protocol.publisher.plan import Entry
 from edge_pulse.protocol.reports import tag_of
-from edge_pulse.publishing.core import LINGER_S, POLL_S, PublisherCore
+from edge_pulse.publishing.core import POLL_S, WAIT_S, PublisherCore
 from edge_pulse.subscribing.core import SubscriberCore
 from edge_pulse.trust.credentials import DeviceIdentity
 from edge_pulse_sims.simulator.clock import Clock
@@ -137,17 +137,17 @@ class SimulatedPublisher(_Party):
     ) -> None:
         super().__init__(name, surroundings, link)
         self.folder, self._history, self._chunk_bytes = folder, history, chunk_bytes
-        self._give_up_at = inf
+        self._is_closing = False
         folder.watchers.append(self._look_soon)
 
     def start(self) -> None:
-        if self._give_up_at < inf:  # it is still closing
+        if self._is_closing:  # it is still closing
             self._clock.after(POLL_S, self.start)
         super().start()
 
     def publish(self, weights: Weights) -> Entry | None:
         """Return None if nothing was acknowledged, as when the disk is full."""
-        if not self.is_running or self._give_up_at < inf:
+        if not self.is_running or self._is_closing:
             return None
         try:
             entry = self._core.add(pack(weights, {}, {}))
@@ -162,9 +162,10 @@ class SimulatedPublisher(_Party):
             self._turn()
         return entry
 
-    def close(self) -> None:
-        if self.is_running and self._give_up_at == inf:
-            self._give_up_at = self._now + LINGER_S
+    def close(self, timeout_s: float = WAIT_S) -> None:
+        if self.is_running and not self._is_closing:
+            self._is_closing = True
+            self._core.begin_leaving(self._now, timeout_s)
             self._turn()
 
     def kill(self) -> None:
@@ -174,7 +175,7 @@ class SimulatedPublisher(_Party):
 
     def _exit(self) -> None:
         super().kill()
-        self._give_up_at = inf
+        self._is_closing = False
         self._core.close()
         self._referee.exited(self.folder, self.name)
         self.folder.changed()
@@ -201,27 +202,27 @@ class SimulatedPublisher(_Party):
         self._referee.started(self.folder, self.name)
 
     def _work(self) -> float:
-        core, room, is_closing = self._core, self.link.room, self._give_up_at < inf
-        if self._now >= self._give_up_at:
+        core, link = self._core, self.link
+        is_late = self._now >= core.give_up_at and not core.waits
+        if is_late:
             self._perform([*core.give_up()])
             self._referee.is_owed(self.folder, None)  # it has said so
-        if self._now >= self._give_up_at or (
-            is_closing and core.leave(self._now, room == SEND_WINDOW)
-        ):
+        if is_late or (self._is_closing and core.leave(self._now, link.room == SEND_WINDOW)):
             self._exit()
         elif service := core.serve(self._now):
-            if service is not self._machine:
-                self._connect(service)
+            if self._machine is None:
+                self._connect(core)
                 self._referee.is_serving(self.folder, self.name)
             self._referee.queues(self.name, service.sender.queue_lengths)
-            actions = service.poll(self._now, self.link.room)
+            actions = core.poll(self._now, link.room, link.room == SEND_WINDOW, link.problem)
             self.folder.note_plan()
             for action in actions:
                 if isinstance(action, Publish):
                     self._referee.sent_from(self.folder, self.folder.wire, action.payload)
             self._perform(actions)
             self._referee.queues(self.name, service.sender.queue_lengths)
-            return min(service.deadline(self.link.room), self._now + POLL_S if is_closing else inf)
+            due_at = core.deadline(self._now, link.room)
+            return min(due_at, self._now + POLL_S if self._is_closing else inf)
         return inf
 
 

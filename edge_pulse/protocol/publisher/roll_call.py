@@ -1,0 +1,218 @@
+"""Finds out what becomes of one release on each device, from what the devices say.
+
+It calls each device, which then reports as soon as it runs or rejects the release. Only silence
+needs a clock. A device that knows no calls still shows itself by fetching, and reports within 10 s.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from math import inf
+from typing import Literal
+
+from edge_pulse.errors import MessageError
+from edge_pulse.protocol.actions import Action, Notice, Publish
+from edge_pulse.protocol.messages import Fetch, Head
+from edge_pulse.protocol.publisher.plan import Plan
+from edge_pulse.protocol.publisher.roster import Roster
+from edge_pulse.protocol.reports import (
+    Farewell,
+    Rejection,
+    Report,
+    ReportBody,
+    call_to,
+    tag_of,
+)
+from edge_pulse.protocol.topics import Topics
+from edge_pulse.protocol.wire import Wire, kind_of
+
+State = Literal["running", "stored", "rejected", "pending", "offline", "pinned", "withheld"]
+
+_CALL_EVERY_S = 3.0
+_EXPECTED_S = 15.0  # for the first word of a device that is thought to be online
+_RETURN_S = 20.0  # for one that has lost its link; it tries again within 15 s
+_SILENT_S = 45.0
+_STALLED_S = 120.0  # for one that answers, and gets no further
+_ECHO_S = 5.0
+_MOST_LOGGED = 20  # devices
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What had become of a release when the wait for it ended."""
+
+    version: int
+    states: Mapping[str, State]  # by device
+    reasons: Mapping[str, str]  # for the rejections
+    problem: str | None  # with the broker
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether some device runs it, and so does each that is online and not pinned."""
+        return set(self.states.values()) - {"offline", "pinned"} == {"running"}
+
+
+@dataclass
+class _Device:
+    is_listed: bool = True  # or else it was last heard on another channel
+    is_expected: bool = False
+    is_heard: bool = False
+    has_more: bool = False  # this release's rejection may be waiting behind an earlier one
+    state: State = "pending"
+    body: ReportBody = field(default_factory=ReportBody)
+    rejection: Rejection | None = None
+    download: tuple[int, int] = (0, 0)
+    offline_at: float = inf
+    stalled_at: float = inf
+
+
+class RollCall:
+    def __init__(
+        self,
+        version: int,
+        digest: bytes,
+        names: Iterable[str],
+        *,
+        unknown_s: float,
+        until_running: bool,
+        no_echo: str,
+    ) -> None:
+        """A device that is not expected counts as offline after `unknown_s` without a word.
+
+        `no_echo` is the problem if the channel's head does not arrive, and no device speaks.
+        """
+        self._version, self._digest, self._tag = version, digest, tag_of(digest)
+        self._unknown_s, self._until_running, self._no_echo = unknown_s, until_running, no_echo
+        self._devices = {name: _Device() for name in names}
+        self._calls: deque[str] = deque()
+        self._call_at, self._called_at, self._idle_since = -inf, inf, inf
+        self._echoed_version = 0
+        self._logged: dict[str, str] = {}
+        self.problem: str | None = None
+        self.is_over = False
+
+    @property
+    def delivery(self) -> Delivery:
+        """Any thread may read this."""
+        devices = {name: each for name, each in self._devices.items() if each.is_listed}
+        states = {name: each.state for name, each in devices.items()}
+        reasons = {
+            name: each.rejection.reason
+            for name, each in devices.items()
+            if each.rejection and states[name] == "rejected"
+        }
+        return Delivery(self._version, states, reasons, self.problem)
+
+    def recall(self, name: str, body: ReportBody | None, is_online: bool) -> None:
+        """Take what a device has reported to the lease's holder. None is for another channel."""
+        if (device := self._devices.get(name)) is None:
+            return
+        device.is_listed, device.is_expected = device.is_heard or body is not None, is_online
+        if body:
+            self._note(device, body)
+
+    def receive(self, now: float, wire: Wire, roster: Roster, payload: bytes) -> None:
+        try:
+            if kind_of(payload) is Head:
+                version = wire.open_head(payload).head.version
+                self._echoed_version = max(self._echoed_version, version)
+                return
+            certificate, message = wire.open_from_device(payload, roster.certified)
+            body = None
+            if isinstance(message, Report) and message.epoch == wire.epoch:
+                body = wire.open_called_body(message)
+        except MessageError:
+            return  # the Sender tells of those
+        if (device := self._devices.get(certificate.name)) is None:
+            return
+        if isinstance(message, Farewell):
+            if device.is_heard:
+                device.offline_at = min(device.offline_at, now + _RETURN_S)
+            return
+        is_last = isinstance(message, Report) and message.is_last
+        is_further = isinstance(message, Fetch) or bool(body and body.download > device.download)
+        if is_further or not device.is_heard:
+            device.stalled_at = now + _STALLED_S
+        device.is_heard = device.is_listed = True
+        device.offline_at = now if is_last else now + _SILENT_S
+        if body:
+            device.download, device.has_more = body.download, body.rejection is not None
+            self._note(device, body)
+
+    def poll(self, now: float, wire: Wire, topics: Topics, plan: Plan, room: int) -> list[Action]:
+        """Return the calls to make, at most `room` of them."""
+        awaited = []
+        for name, device in self._devices.items():
+            device.state = self._state_of(now, name, device, plan)
+            is_coming = device.state == "pending" and now < device.stalled_at
+            is_due = device.state == "stored" and (self._until_running or device.has_more)
+            if is_coming or (is_due and now < device.offline_at):
+                awaited.append(name)
+        actions: list[Action] = []
+        if now >= self._call_at and not self._calls:
+            self._call_at = now + _CALL_EVERY_S
+            self._calls.extend(awaited)
+            actions += self._progress(awaited)
+        for name in [self._calls.popleft() for _ in range(min(room, len(self._calls)))]:
+            wanted = plan.of(name)
+            call = call_to(name, wanted.version if wanted else 0)
+            actions.append(Publish(topics.to_device(name), wire.seal(call)))
+        has_arrived = self._echoed_version >= (plan.channel.version if plan.channel else 0) or any(
+            device.state in ("running", "stored", "rejected") for device in self._devices.values()
+        )
+        if not awaited and not has_arrived and now >= self._idle_since + _ECHO_S:
+            self.problem = self._no_echo
+        self.is_over = bool(self.problem or (has_arrived and not awaited))
+        return actions
+
+    def note_sending(self, now: float, is_idle: bool) -> None:
+        """Silence counts only from when the broker has all that there was to send."""
+        self._idle_since = min(self._idle_since, now) if is_idle else inf
+        self._called_at = min(self._called_at, self._idle_since)
+
+    def reconnected(self, now: float) -> None:
+        """The silence was this publisher's own."""
+        self._call_at, self._called_at = -inf, inf
+        for device in self._devices.values():
+            if device.state != "offline":
+                device.offline_at = max(device.offline_at, now + _SILENT_S)
+
+    def _note(self, device: _Device, body: ReportBody) -> None:
+        if body.held_version >= device.body.held_version or body.held_tag == self._tag:
+            device.body = body
+        rejection = body.rejection
+        if rejection and rejection.tag in (self._tag, b""):
+            device.rejection = rejection  # later reports leave it out
+
+    def _state_of(self, now: float, name: str, device: _Device, plan: Plan) -> State:
+        wanted, body, rejection = plan.of(name), device.body, device.rejection
+        if wanted is None or wanted.digest != self._digest:
+            return "pinned" if wanted and wanted.is_pinned else "withheld"
+        is_held = body.held_tag == self._tag and body.held_version >= wanted.version
+        if is_held and body.active_tag == self._tag:
+            return "running"
+        if rejection and (
+            rejection.tag == self._tag if is_held else rejection.version >= wanted.version
+        ):
+            return "rejected"
+        if is_held:
+            return "stored"
+        silent_s = _EXPECTED_S if device.is_expected else self._unknown_s
+        offline_at = device.offline_at if device.is_heard else self._called_at + silent_s
+        return "offline" if now >= offline_at else "pending"
+
+    def _progress(self, awaited: list[str]) -> list[Notice]:
+        heard = [name for name in awaited if self._devices[name].is_heard]
+        notices = []
+        for name in heard[:_MOST_LOGGED]:
+            device = self._devices[name]
+            have, size = device.download
+            doing = f"has {have:,} of {size:,} bytes of" if size else "is fetching"
+            doing = "has yet to switch to" if device.state == "stored" else doing
+            fields: dict[str, object] = {"device": name, "bytes": have, "size": size}
+            message = f"{name} {doing} version {self._version}"
+            notices.append(Notice("fetching", message, logging.INFO, fields))
+        if (more := len(heard) - _MOST_LOGGED) > 0:
+            notices.append(Notice("fetching", f"waiting for {more:,} more devices", logging.INFO))
+        return notices
