@@ -8,7 +8,7 @@ from typing import Any
 
 from edge_pulse.bundle.precision import PRECISIONS
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.mqtt.broker import MQTT_VERSIONS, Broker, endpoints_of
+from edge_pulse.mqtt.broker import CAPS, LEAST_RETAINED_PER_S, MQTT_VERSIONS, Broker, endpoints_of
 from edge_pulse.names import DEFAULT_CHANNEL
 from edge_pulse.protocol.messages import CHUNK_BYTES, LEAST_CHUNK_BYTES, MAX_CHUNK_BYTES
 
@@ -95,6 +95,12 @@ def add_broker_arguments(parser: argparse.ArgumentParser, required: bool = True)
             metavar="N",
             help="a cap for each connection, if the broker has one (default: none)",
         )
+    add(
+        "--max-sent-retained-per-second",
+        type=number(LEAST_RETAINED_PER_S),
+        metavar="N",
+        help="the same for retained messages, of which the newest always lands (default: none)",
+    )
 
 
 def broker_from(args: argparse.Namespace) -> Broker:
@@ -107,8 +113,7 @@ def broker_from(args: argparse.Namespace) -> Broker:
         cert_file=args.cert_file,
         key_file=args.key_file,
         mqtt_version=args.mqtt_version,
-        max_sent_messages_per_second=getattr(args, "max_sent_messages_per_second", None),
-        max_sent_bytes_per_second=getattr(args, "max_sent_bytes_per_second", None),
+        **{cap: getattr(args, cap, None) for cap in CAPS},
     )
     endpoints_of(broker)  # fail before any slow start-up
     return broker

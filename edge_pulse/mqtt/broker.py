@@ -13,8 +13,14 @@ from edge_pulse.limits import require_positive
 
 MQTT_VERSIONS = ("auto", "5", "3.1.1")
 MAX_ADDRESSES = 64
+CAPS = ("max_sent_messages_per_second", "max_sent_bytes_per_second", "max_sent_retained_per_second")
+LEAST_RETAINED_PER_S = 0.2  # so that a publisher that closes can wait for the next turn
 _DEFAULT_PORTS = {"mqtt": 1883, "mqtts": 8883, "ws": 80, "wss": 443}
 _EXAMPLE = "write it as mqtt://HOST:PORT, or with mqtts://, ws:// or wss://"
+_ENCODE = (
+    "percent-encode the user name and password (# is %23, / is %2F, ? is %3F, @ is %40, "
+    "[ is %5B, ] is %5D), or give them apart from the URL"
+)
 # Only before a scheme, since a password may hold a comma.
 _BETWEEN_URLS = re.compile(r"[,\s](?=[a-z]+://)", re.IGNORECASE)
 
@@ -27,8 +33,8 @@ class Broker:
 
     Several URLs, in a list or separated by commas, must be nodes of one cluster, or bridged.
     `ca_file` replaces the system's certificate authorities. `cert_file` and `key_file` are a
-    client certificate. The "auto" version tries MQTT 5 and then 3.1.1. The two caps are for
-    each connection, and for brokers that drop what is sent faster.
+    client certificate. The "auto" version tries MQTT 5 and then 3.1.1. The caps are for each
+    connection, and for brokers that drop what is sent faster.
     """
 
     url: str | Sequence[str]
@@ -41,6 +47,7 @@ class Broker:
     mqtt_version: str = "auto"
     max_sent_messages_per_second: float | None = None
     max_sent_bytes_per_second: float | None = None
+    max_sent_retained_per_second: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.url, list):
@@ -67,6 +74,7 @@ class Endpoint:
     mqtt_version: str
     max_sent_messages_per_s: float | None
     max_sent_bytes_per_s: float | None
+    max_sent_retained_per_s: float | None
 
 
 def endpoints_of(brokers: Brokers) -> tuple[Endpoint, ...]:
@@ -98,9 +106,15 @@ def _checked(url: str, broker: Broker) -> Endpoint:
     try:
         parts = urlsplit(url)
     except ValueError:
-        raise EdgePulseError(f"{bad_url}: it cannot be parsed; {_EXAMPLE}") from None
+        remedy = _ENCODE if "@" in url else _EXAMPLE
+        raise EdgePulseError(f"{bad_url}: it cannot be parsed; {remedy}") from None
     if parts.scheme not in _DEFAULT_PORTS:
         raise EdgePulseError(f"{bad_url}: the scheme is missing or unknown; {_EXAMPLE}")
+    is_websocket = parts.scheme.startswith("ws")
+    # A WebSocket's path may hold an @, unless a colon before it could start a password.
+    may_have_login = not is_websocket or url.rpartition("@")[0].count(":") > 1
+    if may_have_login and "@" in parts.path + parts.query + parts.fragment:
+        raise EdgePulseError(f"{bad_url}: a #, / or ? comes before an @; {_ENCODE}")
     if "," in parts.netloc.rpartition("@")[2]:
         raise EdgePulseError(f"{bad_url}: each address needs its own scheme; {_EXAMPLE}")
     if not parts.hostname or not _is_host_name(parts.hostname):
@@ -113,7 +127,6 @@ def _checked(url: str, broker: Broker) -> Endpoint:
         raise EdgePulseError(
             f"{bad_url}: the port must be from 1 to 65535, and a password percent-encoded"
         )
-    is_websocket = parts.scheme.startswith("ws")
     if not is_websocket and (parts.path.strip("/") or parts.query):
         raise EdgePulseError(f"{bad_url}: only ws:// and wss:// take a path; {_EXAMPLE}")
     if str(broker.mqtt_version) not in MQTT_VERSIONS:
@@ -124,9 +137,11 @@ def _checked(url: str, broker: Broker) -> Endpoint:
     password = broker.password or unquote(parts.password or "") or None
     if password and not username:
         raise EdgePulseError("a broker password was given without a username; give both")
-    for cap in ("max_sent_messages_per_second", "max_sent_bytes_per_second"):
+    for cap in CAPS:
         if getattr(broker, cap) is not None:
             require_positive(**{cap: getattr(broker, cap)})
+    if (broker.max_sent_retained_per_second or 1) < LEAST_RETAINED_PER_S:
+        raise EdgePulseError(f"max_sent_retained_per_second must be {LEAST_RETAINED_PER_S} or more")
     path = (parts.path or "/mqtt") + (f"?{parts.query}" if parts.query else "")
     return Endpoint(
         name=f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}",
@@ -139,6 +154,7 @@ def _checked(url: str, broker: Broker) -> Endpoint:
         mqtt_version=str(broker.mqtt_version),
         max_sent_messages_per_s=broker.max_sent_messages_per_second,
         max_sent_bytes_per_s=broker.max_sent_bytes_per_second,
+        max_sent_retained_per_s=broker.max_sent_retained_per_second,
     )
 
 
@@ -177,6 +193,7 @@ def _is_host_name(host: str) -> bool:
 
 
 def _without_password(url: str) -> str:
-    scheme, separator, rest = url.partition("://") if "://" in url else ("", "", url)
-    address = "***@" + rest.rpartition("@")[2] if "@" in rest else rest
-    return scheme + separator + address.partition("?")[0]
+    """For any text, since it is the URLs that cannot be parsed that get shown."""
+    hidden = re.sub(r"(?s)^(\w+://)?.*@", r"\1***@", url).partition("?")[0]
+    # A login without its host looks like a host with a bad port.
+    return re.sub(r"(?s):(?!//|\d*(/|$))[^\]]*$", ":***", hidden)

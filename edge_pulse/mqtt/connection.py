@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import cycle
 from math import inf
 from random import SystemRandom
@@ -15,7 +16,7 @@ from typing import Protocol
 
 from edge_pulse.events import emit
 from edge_pulse.mqtt.broker import Endpoint
-from edge_pulse.mqtt.session import SEND_WINDOW, Session
+from edge_pulse.mqtt.session import KEEPALIVE_S, SEND_WINDOW, Session
 from edge_pulse.protocol.actions import Action, Notice, Publish, Reconnect, Subscribe, Unsubscribe
 from edge_pulse.protocol.messages import MAX_MESSAGE_BYTES
 from edge_pulse.protocol.pacing import RateLimit, ReconnectBackoff
@@ -80,6 +81,7 @@ class Connection:
         self._changed = threading.Condition()
         self._inbox: deque[tuple[str, bytes]] = deque()
         self._outbox: deque[Publish | Subscribe | Unsubscribe | Reconnect] = deque()
+        self._held: dict[str, Publish] = {}  # by topic, the newest that waits to be retained
         self._session: Session | None = None
         self._worker_session: Session | None = None  # the one that the worker has been told of
         self._unacknowledged = 0
@@ -103,7 +105,9 @@ class Connection:
 
     @property
     def is_flushed(self) -> bool:
-        return self._session is self._worker_session is not None and not self._unacknowledged
+        """Whether the broker has acknowledged all, with no retained message held back."""
+        with self._changed:
+            return self._session is self._worker_session is not None and self._has_sent_all()
 
     def deliver(self, machine: Machine, timeout_s: float) -> None:
         """Wait until something happens, and tell `machine` of it."""
@@ -147,7 +151,7 @@ class Connection:
     def flush(self, timeout_s: float) -> None:
         """Wait for the broker to acknowledge what was sent. The worker must have stopped."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._unacknowledged, timeout_s)
+            self._changed.wait_for(self._has_sent_all, timeout_s)
 
     def wake(self) -> None:
         with self._changed:
@@ -159,6 +163,9 @@ class Connection:
         self._ring()
         # A thread that is still connecting cannot be interrupted; it ends by itself.
         self._thread.join(1.0 if self.is_connected else 0.05)
+
+    def _has_sent_all(self) -> bool:
+        return not (self._unacknowledged or self._held)
 
     def _ring(self) -> None:
         with suppress(OSError):
@@ -232,15 +239,18 @@ class Connection:
                     elif events & selectors.EVENT_READ:
                         is_readable = True
                 selector.unregister(descriptor)
+                self._release_held(session)
                 while self._outbox:
                     action, now = self._outbox[0], time.monotonic()
                     if isinstance(action, Publish) and (
-                        now < session.subscriptions.hold_until or not address.admits(now, action)
+                        now < session.may_publish_at or not address.admits(now, action)
                     ):
                         break
                     self._outbox.popleft()
                     if isinstance(action, Reconnect):
                         return
+                    if isinstance(action, Publish) and action.retain:
+                        action = self._paced(session, action)
                     session.perform(action)
                 session.work(is_readable)
                 if session.accepted_at is not None and self._session is None:
@@ -249,16 +259,35 @@ class Connection:
                     name = address.endpoint.name
                     emit("connected", f"connected to {name}", broker=name)
 
+    def _paced(self, session: Session, message: Publish) -> Publish:
+        """If it is too soon to retain it, those who listen get it now, and it is held for later."""
+        with self._changed:
+            if time.monotonic() >= session.may_retain_at:
+                self._held.pop(message.topic, None)
+                return message
+            self._held[message.topic] = message
+            return replace(message, retain=False)
+
+    def _release_held(self, session: Session) -> None:
+        if time.monotonic() >= session.may_retain_at:
+            with self._changed:
+                while self._held:  # to the front, since whatever waits there is newer
+                    self._outbox.appendleft(self._held.popitem()[1])
+                    self._unacknowledged += 1
+
     def _idle_s(self, address: Address, session: Session) -> float:
-        due_at = session.subscriptions.flush_at
+        due_at = min(session.subscriptions.flush_at, session.may_retain_at if self._held else inf)
         if self._outbox:
-            due_at = min(due_at, max(address.may_send_at, session.subscriptions.hold_until))
-        return min(max(due_at - time.monotonic(), 0), 1.0)
+            due_at = min(due_at, max(address.may_send_at, session.may_publish_at))
+        # paho pings once the keepalive is over, and the broker waits only half as long again.
+        keepalive_s = session.limits.keepalive_s or KEEPALIVE_S
+        return min(max(due_at - time.monotonic(), 0), keepalive_s / 8, 1.0)
 
     def _set_session(self, session: Session | None) -> None:
         with self._changed:
             self._session, self._unacknowledged = session, 0
             self._outbox.clear()
+            self._held.clear()
             self._changed.notify()
 
     def _report(self, address: Address, session: Session, is_last: bool) -> None:

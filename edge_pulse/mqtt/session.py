@@ -11,13 +11,16 @@ from typing import Any
 
 from paho.mqtt.client import Client, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
+from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
 from edge_pulse.events import emit
 from edge_pulse.mqtt.broker import Endpoint
+from edge_pulse.mqtt.limits import Limits
 from edge_pulse.protocol.actions import Publish, Subscribe, Unsubscribe
 
 _TOPICS_PER_REQUEST = 8  # AWS IoT's limit
+_BYTES_PER_TOPIC = 270  # the most, with its share of the request's header
 _GATHER_S = 0.1  # shorter than the publisher's pause before it repeats a chunk
 _MOST_HOLD_S = 5.0
 
@@ -29,6 +32,20 @@ _ACKNOWLEDGE_TIMEOUT_S = 90.0
 _CERTIFICATE_TIME_CODES = (9, 10)  # OpenSSL's "not yet valid" and "expired"
 _BAD_VERSION = "Unsupported protocol version"
 _BAD_LOGIN = ("Not authorized", "Bad user name or password")
+_UNUSED_TOPIC = "ep/none"
+
+
+class _Client(Client):
+    """Works round https://github.com/eclipse-paho/paho.mqtt.python/issues/887.
+
+    When a frame fits only in part, paho's WebSocket returns 0 to be called again. Its caller takes
+    that for the packet's end, so the next packet is dropped in place of the frame's remainder.
+    """
+
+    def _sock_send(self, buf: bytes | bytearray) -> int:
+        if sent := super()._sock_send(buf):
+            return sent
+        raise BlockingIOError  # paho then keeps the packet
 
 
 class Subscriptions:
@@ -41,6 +58,7 @@ class Subscriptions:
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._per_request = _TOPICS_PER_REQUEST
         self._unwanted: list[str] = []
         self.flush_at = inf
         self._ungranted: dict[int | None, float] = {}  # when each request was sent
@@ -54,17 +72,20 @@ class Subscriptions:
             return -inf
         return max(self._ungranted.values()) + _MOST_HOLD_S
 
+    def fit_into(self, packet_bytes: int) -> None:
+        self._per_request = min(max(packet_bytes // _BYTES_PER_TOPIC, 1), _TOPICS_PER_REQUEST)
+
     def add(self, now: float, topics: tuple[str, ...]) -> None:
         self.flush()
-        for start in range(0, len(topics), _TOPICS_PER_REQUEST):
-            request = [(topic, 0) for topic in topics[start : start + _TOPICS_PER_REQUEST]]
+        for start in range(0, len(topics), self._per_request):
+            request = [(topic, 0) for topic in topics[start : start + self._per_request]]
             self._ungranted[self._client.subscribe(request)[1]] = now
 
     def remove(self, now: float, topics: tuple[str, ...]) -> None:
         for topic in topics:
             self._unwanted.append(topic)
             self.flush_at = min(self.flush_at, now + _GATHER_S)
-            if len(self._unwanted) == _TOPICS_PER_REQUEST:
+            if len(self._unwanted) == self._per_request:
                 self.flush()
 
     def flush(self) -> None:
@@ -104,9 +125,13 @@ class Session:
         self.may_dislike_version = False
         self.bytes_received = self._unacknowledged = 0
         self._waiting_since = time.monotonic()
-        self._has_warned = False
+        self.limits = Limits()
+        self.may_retain_at = -inf
+        self._retained_id: int | None = None  # of a paced message that is not yet acknowledged
+        self._receipts: set[int] = set()  # requests whose answer stands for an acknowledgement
+        self._told: set[str] = set()
 
-        client = self.client = Client(
+        client = self.client = _Client(
             CallbackAPIVersion.VERSION2,
             client_id,
             protocol=MQTTProtocolVersion.MQTTv5 if use_mqtt5 else MQTTProtocolVersion.MQTTv311,
@@ -123,13 +148,15 @@ class Session:
         if endpoint.username:
             client.username_pw_set(endpoint.username, endpoint.password)
         if will:
-            client.will_set(will.topic, will.payload, qos=1)
+            # It is sent before the limits are known, and every subscription is at QoS 0 anyway.
+            client.will_set(will.topic, will.payload, qos=0)
         client.on_socket_open = _send_without_delay
         client.on_connect = self._connected
         client.on_disconnect = self._disconnected
         client.on_message = self._received
         client.on_publish = self._acknowledged
         client.on_subscribe = self._subscribed
+        client.on_unsubscribe = self._unsubscribed
 
     def connect(self) -> None:
         endpoint = self._endpoint
@@ -140,16 +167,18 @@ class Session:
             self.problem = _explained(error)
         self._waiting_since = time.monotonic()
 
+    @property
+    def may_publish_at(self) -> float:
+        """Never, while the broker's Receive Maximum is reached. paho does not keep to that."""
+        is_full = self._unacknowledged >= (self.limits.receive_maximum or inf)
+        return inf if is_full else self.subscriptions.hold_until
+
     def perform(self, action: Publish | Subscribe | Unsubscribe) -> None:
+        """What the broker's limits forbid is logged in place of being sent."""
         if isinstance(action, Publish):
-            if not self._unacknowledged:
-                self._waiting_since = time.monotonic()
-            self._unacknowledged += 1
-            # The acknowledgement paces us; delivery is the protocol's business.
-            sent = self.client.publish(action.topic, action.payload, qos=1, retain=action.retain)
-            self.subscriptions.published(sent.mid)
+            self._publish(action)
         elif isinstance(action, Subscribe):
-            self.subscriptions.add(time.monotonic(), action.topics)
+            self.subscriptions.add(time.monotonic(), tuple(filter(self._allows, action.topics)))
         else:
             self.subscriptions.remove(time.monotonic(), action.topics)
 
@@ -181,6 +210,34 @@ class Session:
         if connection := self.client.socket():
             connection.close()
 
+    def _publish(self, message: Publish) -> None:
+        if cause := self.limits.forbids_message(message.topic, message.payload):
+            self._tell_of_limit("a message", cause)
+            self._on_acknowledged()  # nothing is left to wait for
+            return
+        if not self._unacknowledged:
+            self._waiting_since = time.monotonic()
+        self._unacknowledged += 1
+        # The acknowledgement paces us; delivery is the protocol's business.
+        qos, retain = self.limits.qos, message.retain and self.limits.retains
+        message_id = self.client.publish(message.topic, message.payload, qos, retain).mid
+        if not qos:
+            # QoS 0 has none, so a request that changes nothing follows, to be answered in turn.
+            message_id = self.client.unsubscribe(_UNUSED_TOPIC)[1] or 0
+            self._receipts.add(message_id)
+        self.subscriptions.published(message_id)
+        if retain and self._endpoint.max_sent_retained_per_s:
+            self._retained_id, self.may_retain_at = message_id, inf
+
+    def _pause_retaining(self) -> None:
+        if self.limits.retains and (per_s := self._endpoint.max_sent_retained_per_s):
+            self._retained_id, self.may_retain_at = None, time.monotonic() + 1 / per_s
+
+    def _allows(self, topic_filter: str) -> bool:
+        if cause := self.limits.forbids_filter(topic_filter):
+            self._tell_of_limit("a subscription", cause)
+        return not cause
+
     def _end(self, problem: str) -> None:
         if self.problem is None and self.accepted_at is None:
             self.may_dislike_version = True
@@ -190,9 +247,15 @@ class Session:
             )
         self.problem = self.problem or problem
 
-    def _connected(self, _c: Client, _u: Any, _f: Any, reason: ReasonCode, _p: Any) -> None:
+    def _connected(
+        self, _c: Client, _u: Any, _f: Any, reason: ReasonCode, connack: Properties | None
+    ) -> None:
         if not reason.is_failure:
             self.accepted_at = time.monotonic()
+            self.limits = Limits.announced_in(connack)
+            if self.limits.max_packet_bytes:
+                self.subscriptions.fit_into(self.limits.max_packet_bytes)
+            self._pause_retaining()  # an earlier session, or process, may just have sent one
             return
         self.may_dislike_version = str(reason) == _BAD_VERSION
         remedy = "; check the username and password" if str(reason) in _BAD_LOGIN else ""
@@ -207,10 +270,21 @@ class Session:
         self._on_message(message.topic, bytes(message.payload))
 
     def _acknowledged(self, _c: Client, _u: Any, mid: int, reason: ReasonCode, _p: Any) -> None:
-        self.subscriptions.acknowledged(mid)
+        if self.limits.qos:  # at QoS 0, paho calls this as soon as it has written
+            self._warn_if_denied("a message", reason)
+            self._settle(mid)
+
+    def _unsubscribed(self, _c: Client, _u: Any, mid: int, _codes: Any, _p: Any) -> None:
+        if mid in self._receipts:
+            self._receipts.remove(mid)
+            self._settle(mid)
+
+    def _settle(self, message_id: int) -> None:
+        self.subscriptions.acknowledged(message_id)
         self._unacknowledged -= 1
         self._waiting_since = time.monotonic()
-        self._warn_if_denied("a message", reason)
+        if message_id == self._retained_id:
+            self._pause_retaining()  # only from now, since a slow link brings messages closer
         self._on_acknowledged()
 
     def _subscribed(self, _c: Client, _u: Any, mid: int, codes: list[ReasonCode], _p: Any) -> None:
@@ -219,11 +293,18 @@ class Session:
             self._warn_if_denied("a subscription", reason)
 
     def _warn_if_denied(self, what: str, reason: ReasonCode) -> None:
-        if reason.is_failure and not self._has_warned:
-            self._has_warned = True
+        if reason.is_failure and "denied" not in self._told:
+            self._told.add("denied")
             name = self._endpoint.name
             message = f"{name} refused {what} ({reason}); check its ACL and limits"
             emit("denied", message, logging.WARNING, reason=str(reason), broker=name)
+
+    def _tell_of_limit(self, what: str, cause: str) -> None:
+        if what not in self._told:
+            self._told.add(what)
+            name = self._endpoint.name
+            message = f"cannot send {what} to {name}: {cause}"
+            emit("broker_limit", message, logging.ERROR, reason=cause, broker=name)
 
 
 def _send_without_delay(_client: Client, _user: Any, connection: Any) -> None:

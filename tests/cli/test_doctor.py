@@ -15,12 +15,14 @@ from cryptography.hazmat.primitives import hashes, serialization
 from paho.mqtt import subscribe
 
 from edge_pulse import Publisher, Subscriber, Uploads
+from edge_pulse.cli.doctor import probe
 from edge_pulse.cli.main import main
 from edge_pulse.keys.enrolment import init_fleet
 from edge_pulse.keys.folders import load_fleet
 from edge_pulse.protocol.topics import Topics
 from edge_pulse_sims.brokers import LocalBroker
 from support.paths import ROOT
+from support.strict_mqtt import StrictMqtt
 
 WEIGHTS = {"w": np.ones(4, np.float32)}
 
@@ -139,8 +141,30 @@ def test_the_suggested_chunk_size_passes(site):
     assert not site("both", "--chunk-bytes", 8192, config="max_packet_size 10000")["failure"]
 
 
-def test_a_broker_without_retained_messages_fails(site):
-    assert "retained messages" in site("publisher", config="retain_available false")["failure"]
+def test_a_broker_without_retained_messages_is_warned_of(site):
+    found = site("publisher", config="retain_available false")
+    assert "retained messages" in found["warning"] and not found["failure"]
+
+
+@pytest.mark.parametrize(
+    ("role", "expected"),
+    [("publisher", "/head did not come back"), ("both", "/robot-1 did not reach the publisher")],
+)
+def test_a_broker_that_acknowledges_and_drops_everything_fails(site, monkeypatch, role, expected):
+    monkeypatch.setattr(probe, "_ARRIVAL_S", 0.1)
+    assert expected in site(role, "--mqtt-version", "3.1.1", acl="pattern read #\n")["failure"]
+
+
+def test_both_logins_keep_a_short_keepalive(mosquitto_binary, doctor, fleet, enroll, tmp_path):
+    (tmp_path / "acl").write_text("pattern readwrite ep/#\npattern deny ep/+/+/step\n")
+    with (
+        LocalBroker("mosquitto", f"acl_file {tmp_path}/acl") as broker,
+        StrictMqtt(broker.port, ServerKeepAlive=1, MaximumQoS=0) as strict,
+    ):
+        roles = "--fleet", fleet, "--identity", enroll("arm"), "--device-username", "arm"
+        failure = doctor(*roles, "--broker", strict.url)["failure"]
+    assert "/step did not reach the device" in failure and failure.count("\n") == 1
+    assert not strict.broken
 
 
 def test_a_wrong_password_fails_and_is_not_printed(site, tmp_path):

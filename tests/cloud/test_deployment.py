@@ -269,6 +269,14 @@ def compose():
     return missing("Docker Compose 2 or newer is not installed")
 
 
+def test_the_manual_reloads_the_broker_without_marking_it_as_stopped():
+    pages = [CLOUD.parent / "README.md", *(CLOUD.parent / "docs").rglob("*.md")]
+    lines = [line for page in pages for line in page.read_text("utf-8").splitlines()]
+    signals = [line for line in lines if line.startswith("docker") and " kill " in line]
+    assert signals and all(" exec broker kill -HUP 1" in line for line in signals)
+    assert "init: true" in (CLOUD / "compose.yaml").read_text()  # process 1 passes it on
+
+
 def test_the_compose_file_is_valid_and_names_real_files_and_options(compose, secrets):
     files = ["-f", CLOUD / "compose.yaml", "--env-file", secrets / "compose.env"]
     config = json.loads(subprocess.check_output([*compose, *files, "config", "--format", "json"]))

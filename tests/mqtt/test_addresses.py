@@ -2,8 +2,10 @@
 
 import json
 import logging
+import re
 import socket
 from contextlib import ExitStack, closing
+from urllib.parse import quote
 
 import pytest
 
@@ -70,12 +72,32 @@ def test_each_address_keeps_its_own_login_and_none_is_shown():
         ("mqtt://ann:hunter2@127.0.0.1:1,127.0.0.1:2", "its own scheme"),
         (f"{A},tcp://ann:hunter2@127.0.0.1:2", "scheme is missing or unknown"),
         (Broker(A, max_sent_bytes_per_second=0), "above 0"),
+        (Broker(A, max_sent_retained_per_second=0.01), "0.2 or more"),
+        ("mqtt://ann:hunter2", "the port must be"),
+        ("ann:hunter2://x@127.0.0.1", "scheme is missing or unknown"),
+        ("mqtt://ann:hunter2,x://y@127.0.0.1", "percent-encoded"),
     ],
 )
 def test_mistakes_are_named_without_the_password(given, expected):
     with pytest.raises(EdgePulseError, match=expected) as raised:
         endpoints_of(given)
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("scheme", ["mqtt", "wss"])
+@pytest.mark.parametrize("start", ["#", "/", "?", "4711#", "4711/", "4711?", "x@y/", "x/", "["])
+def test_a_password_that_breaks_the_url_must_be_encoded(scheme, start):
+    url = f"{scheme}://ann:{start}hunter2@127.0.0.1:1"
+    with pytest.raises(EdgePulseError, match="percent-encode the user name and password") as raised:
+        endpoints_of(url)
+    assert not re.search("hunter2|4711|ann:", f"{raised.value} {Broker(url)}")
+    endpoint = endpoint_of(url.replace(f":{start}h", f":{quote(start, safe='')}h"))
+    assert (endpoint.host, endpoint.password) == ("127.0.0.1", f"{start}hunter2")
+
+
+def test_an_at_sign_that_can_end_no_password_stays_in_the_path():
+    assert endpoint_of("ws://localhost/mqtt?as=a@b").websocket_path == "/mqtt?as=a@b"
+    assert repr(Broker("ws://[::1]:2/mqtt,ws://[::1]")) == "Broker('ws://[::1]:2/mqtt,ws://[::1]')"
 
 
 def test_commands_take_several_from_the_strongest_source(tmp_path, monkeypatch):
@@ -87,6 +109,7 @@ def test_commands_take_several_from_the_strongest_source(tmp_path, monkeypatch):
     assert [(e.name, e.max_sent_messages_per_s) for e in endpoints()] == [(A, 90), (B, 90)]
     monkeypatch.setenv("EDGE_PULSE_BROKER", f"{B}, mqtt://ann:it's@127.0.0.1:1")
     assert [(e.name, e.password) for e in endpoints()] == [(B, None), (A, "it's")]
+    assert endpoints("--max-sent-retained-per-second=0.5")[0].max_sent_retained_per_s == 0.5
     assert [e.port for e in endpoints("--broker", f"{A}1", "--broker", f"{B}2")] == [11, 22]
 
 

@@ -2,8 +2,11 @@
 
 import datetime
 import ipaddress
+import socket
 import subprocess
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from cryptography import x509
@@ -11,7 +14,12 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from edge_pulse import Broker, EdgePulseError, Publisher, Subscriber
+from edge_pulse.mqtt.broker import endpoint_of
+from edge_pulse.mqtt.connection import Connection
+from edge_pulse.protocol.actions import Publish
 from edge_pulse_sims.brokers import LocalBroker, free_port
+from edge_pulse_sims.link_profiles import LinkProfile
+from edge_pulse_sims.links import FaultyLink
 from support.models import model, same_bits
 from support.waiting import wait_until
 
@@ -84,6 +92,22 @@ def test_a_release_arrives(fleet, enroll, secured, listener, version):
     ):
         publisher.publish(model(40_000))
         assert same_bits(subscriber.wait(timeout=60).weights, model(40_000))
+
+
+@pytest.mark.parametrize("listener", ["ws", "wss"])
+def test_a_websocket_on_a_slow_link_loses_no_packet(secured, listener):
+    address, _, port = secured[listener]["url"].rpartition(":")
+    with FaultyLink("127.0.0.1", int(port), LinkProfile("slow", 4e6, 4e6)) as link:
+        endpoint = endpoint_of(Broker(**secured[listener] | {"url": f"{address}:{link.port}"}))
+        with closing(Connection(endpoint, "test")) as connection:
+            session = wait_until(lambda: connection._session)
+            # On loopback the kernel might take a whole window at once.
+            with socket.fromfd(session.client.socket().fileno(), socket.AF_INET, 1) as duplicate:
+                duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16_384)
+            connection.deliver(SimpleNamespace(connected=id, disconnected=list), 0)
+            connection.perform([Publish("t", bytes(30_000))] * connection.room)
+            wait_until(lambda: connection.is_flushed, 15)
+            assert connection._session is session
 
 
 @pytest.mark.parametrize(

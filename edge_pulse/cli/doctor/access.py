@@ -17,6 +17,7 @@ from edge_pulse.cli.doctor.findings import Finding
 from edge_pulse.cli.doctor.probe import Probe
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.mqtt.broker import Endpoint
+from edge_pulse.mqtt.limits import RAISE_PACKET_LIMIT
 from edge_pulse.protocol.messages import MAX_CHUNKS, MAX_VERSION, Chunk, Head, Transfer
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import Wire
@@ -125,8 +126,17 @@ class _Trial:
         if self.writes[probe]:
             return Finding("acl", "ok", f"the {role} can write {name}")
         if self.writes[probe] is None:
-            message = f"could not tell whether the {role} can write {name}"
-            return Finding("acl", "unknown", message, "MQTT 3.1.1 hides refusals; try MQTT 5")
+            # Whichever right is missing, the fleet's own messages would go the same way.
+            if reader := next((each for each in route.readers if each in self._probes), None):
+                fate = "come back" if self._probes[reader] is probe else f"reach the {reader}"
+                message = f"the {role}'s message on {name} did not {fate}, with no refusal"
+                remedy = f"let the {role} write it and the {reader} read it, in the broker's ACL"
+                return Finding("acl", "failure", message, remedy)
+            message = f"could not tell whether the {role} can write {name}: nothing came back"
+            remedy = "only MQTT 5 with QoS 1 tells of refusals"
+            if len(self._probes) < 2:
+                remedy += f"; {GIVE_BOTH}"
+            return Finding("acl", "unknown", message, remedy)
         cause = self._refusals.get(probe, "its message was dropped")
         message = f"the {role} cannot write {name} ({cause})"
         return Finding("acl", "failure", message, _grant("write", name))
@@ -179,7 +189,7 @@ def check_packet_size(probes: Probes, fleet: Fleet, topics: Topics, chunk_bytes:
         message = f"could not tell whether the broker carries our largest packet, {size}"
         remedy = GIVE_BOTH if len(probes) < 2 else None
         return Finding("packet size", "unknown", message, remedy)
-    remedy = "raise its limit (in Mosquitto, max_packet_size and message_size_limit) to 65536"
+    remedy = RAISE_PACKET_LIMIT
     smaller = (n for n in _SMALLER_CHUNK_BYTES if n < chunk_bytes and path.carries(n) is not False)
     if fitting := next(smaller, None):
         remedy += f", or publish with --chunk-bytes {fitting}"
@@ -203,7 +213,7 @@ class _Path:
         return self._message_bytes(chunk_bytes) + len(topic) + _MQTT_HEADER_BYTES
 
     def carries(self, chunk_bytes: int) -> bool | None:
-        limit = getattr(self._writer.limits, "MaximumPacketSize", None)
+        limit = self._writer.limits.max_packet_bytes
         if limit and limit < self.packet_bytes(chunk_bytes):
             return False
         refusal, arrives = self._send(self._message_bytes(chunk_bytes), self._small_arrives)
@@ -211,7 +221,7 @@ class _Path:
             return arrives
         if refusal and refusal != self._small_refusal:
             return False
-        return True if self._writer.is_mqtt5 and not refusal else None
+        return True if self._writer.hears_of_refusals and not refusal else None
 
     def _message_bytes(self, chunk_bytes: int) -> int:
         head = self._wire.seal(Head(2**32 - 1, MAX_VERSION, bytes(32)))
@@ -243,11 +253,12 @@ def check_cluster(endpoints: list[Endpoint], topics: Topics) -> Iterator[Finding
 
 def _passes(source: Endpoint, sink: Endpoint, topic: str) -> bool:
     writer, reader = Probe(source), Probe(sink)
-    logins = writer.log_in() + reader.log_in()
+    logins = writer.log_in(), reader.log_in()
     with closing(writer), closing(reader):
         for login in logins:
             if login.status == "failure":
                 raise EdgePulseError(f"{login.message}; {login.remedy}")
+        reader.keep_alive_with(writer)
         reader.subscribe(topic)
         return any(
             not writer.publish(topic).refusal and reader.hears_empty(topic, is_expected=True)

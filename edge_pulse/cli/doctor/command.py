@@ -23,7 +23,7 @@ from edge_pulse.cli.doctor.access import (
 )
 from edge_pulse.cli.doctor.findings import Finding
 from edge_pulse.cli.doctor.keys import check_keys, check_private, failure_of
-from edge_pulse.cli.doctor.probe import Probe, check_network
+from edge_pulse.cli.doctor.probe import Probe, check_limits, check_network
 from edge_pulse.cli.options import (
     add_broker_arguments,
     add_chunk_argument,
@@ -135,11 +135,18 @@ def _check_broker(
     with ExitStack() as stack:
         sessions = {login: Probe(login) for login in logins.values()}
         for probe in sessions.values():
-            findings = probe.log_in()
+            findings = [probe.log_in()]
             stack.callback(probe.close)
             yield from findings
             if _has_failure(findings):
                 return
+        first, *others = sessions.values()
+        for other in others:
+            first.keep_alive_with(other)
+        findings = list(check_limits(first.limits))
+        yield from findings
+        if _has_failure(findings):
+            return
         if identity := publisher or device:
             probes: Probes = {role: sessions[login] for role, login in logins.items()}
             topics = Topics(identity.fleet.id, channel)

@@ -1,6 +1,7 @@
 """Reaches a broker step by step: its name, its port, TLS, and then MQTT.
 
-`Probe` is a blocking client that reports the broker's answer to each request. It never retains.
+`Probe` is a blocking client that reports the broker's answer to each request. It never retains,
+and has one message in flight at a time, which any Receive Maximum allows.
 """
 
 import secrets
@@ -19,6 +20,7 @@ from paho.mqtt.client import topic_matches_sub
 from edge_pulse.cli.doctor.findings import Finding
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.mqtt.broker import Endpoint
+from edge_pulse.mqtt.limits import ENABLE_WILDCARDS, Limits
 from edge_pulse.mqtt.session import Session
 
 _ANSWER_TIMEOUT_S = 60.0
@@ -33,21 +35,33 @@ _NOT_YET_VALID, _EXPIRED, _WRONG_NAME = 9, 10, (62, 64)  # OpenSSL's codes
 @dataclass(frozen=True)
 class Answer:
     refusal: str | None = None
-    is_certain: bool = True  # MQTT 3.1.1 acknowledges a message that it drops
+    is_certain: bool = True  # MQTT 3.1.1 and QoS 0 do not tell of a dropped message
 
 
 class Probe:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
+        self._peer: Probe | None = None
         self.is_mqtt5 = endpoint.mqtt_version != "3.1.1"
-        self.limits: Any = None  # the properties of an MQTT 5 CONNACK
         self._heard: set[str] = set()  # filters that brought a message with content
         self._heard_empty: set[str] = set()
         self._filters: list[str] = []
         self._reasons: dict[int, Any] = {}
         self._session: Session
 
-    def log_in(self) -> list[Finding]:
+    @property
+    def limits(self) -> Limits:
+        return self._session.limits
+
+    @property
+    def hears_of_refusals(self) -> bool:
+        return self.is_mqtt5 and self.limits.qos > 0
+
+    def keep_alive_with(self, peer: "Probe") -> None:
+        """While either waits, the other still pings the broker. Both must have logged in."""
+        self._peer, peer._peer = peer, self
+
+    def log_in(self) -> Finding:
         """Connect as a publisher or a device would. Only without a failure is the probe usable."""
         endpoint, is_auto = self._endpoint, self._endpoint.mqtt_version == "auto"
         self._connect(is_probe=is_auto)
@@ -63,17 +77,14 @@ class Probe:
             elif _LOGIN_WORDS in remedy:
                 remedy = "check --username and the password, and that the broker has reloaded them"
             message = f"cannot log in {who}: {cause}"
-            return [Finding("login", "failure", message, remedy or "see the broker's log")]
+            return Finding("login", "failure", message, remedy or "see the broker's log")
         version = "5" if self.is_mqtt5 else "3.1.1"
-        findings = [Finding("login", "ok", f"logged in {who}, with MQTT {version}")]
-        for name, feature in (("RetainAvailable", "retained messages"), ("MaximumQoS", "QoS 1")):
-            if not getattr(self.limits, name, 1):
-                message = f"the broker does not allow {feature}"
-                findings.append(Finding("broker", "failure", message, f"enable {feature}"))
-        return findings
+        return Finding("login", "ok", f"logged in {who}, with MQTT {version}")
 
     def subscribe(self, topic_filter: str) -> Answer:
         self._revive()
+        if cause := self.limits.forbids_filter(topic_filter):
+            return Answer(cause.partition("; ")[0])
         if topic_filter not in self._filters:
             self._filters.append(topic_filter)
         answer = self._answer(self._session.client.subscribe(topic_filter)[1])
@@ -91,10 +102,12 @@ class Probe:
     def publish(self, topic: str, payload: bytes = b"") -> Answer:
         for _ in range(2):  # one lost connection may be the link's fault, and no refusal
             self._revive()
-            answer = self._answer(self._session.client.publish(topic, payload, qos=1).mid)
+            if cause := self.limits.forbids_message(topic, payload):
+                return Answer(cause.partition("; ")[0])
+            answer = self._answer(self._session.client.publish(topic, payload, self.limits.qos).mid)
             if not self._session.problem:
                 break
-        return answer if answer.refusal else Answer(is_certain=self.is_mqtt5)
+        return answer if answer.refusal else Answer(is_certain=self.hears_of_refusals)
 
     def forget_empty(self, topic_filter: str) -> None:
         self._heard_empty.discard(topic_filter)
@@ -121,15 +134,8 @@ class Probe:
             on_message=self._received,
             on_acknowledged=lambda: None,
         )
-        client, connected = session.client, session.client.on_connect
-
-        def on_connect(*arguments: Any) -> None:
-            self.limits = arguments[-1]
-            if connected:
-                connected(*arguments)
-
+        client = session.client
         self._reasons.clear()
-        client.on_connect = on_connect
         client.on_publish = lambda _c, _u, mid, reason, _p: self._reasons.update({mid: reason})
         client.on_subscribe = lambda _c, _u, mid, codes, _p: self._reasons.update({mid: codes[0]})
         try:
@@ -166,20 +172,48 @@ class Probe:
     def _work_until(self, is_done: Callable[[], bool], timeout_s: float) -> None:
         session, give_up_at = self._session, time.monotonic() + timeout_s
         while not (is_done() or session.problem) and time.monotonic() < give_up_at:
-            poller, is_readable = select.poll(), session.has_buffered_input
-            if not is_readable and (connection := session.client.socket()):
-                poller.register(connection.fileno(), select.POLLIN)
-                is_readable = bool(poller.poll(20))
-            try:
-                session.work(is_readable)
-            except Exception:  # paho raises many kinds on bytes that are not MQTT
-                session.problem = "its answer was not valid MQTT"
-                session.may_dislike_version = True
+            self._work(wait_ms=20)
+            if self._peer and not self._peer._session.problem:
+                self._peer._work(wait_ms=0)
+
+    def _work(self, wait_ms: int) -> None:
+        session = self._session
+        poller, is_readable = select.poll(), session.has_buffered_input
+        if not is_readable and (connection := session.client.socket()):
+            poller.register(connection.fileno(), select.POLLIN)
+            is_readable = bool(poller.poll(wait_ms))
+        try:
+            session.work(is_readable)
+        except Exception:  # paho raises many kinds on bytes that are not MQTT
+            session.problem = "its answer was not valid MQTT"
+            session.may_dislike_version = True
 
     def _received(self, topic: str, payload: bytes) -> None:
         for topic_filter in self._filters:
             if topic_matches_sub(topic_filter, topic):
                 (self._heard if payload else self._heard_empty).add(topic_filter)
+
+
+def check_limits(limits: Limits) -> Iterator[Finding]:
+    numbers = (
+        ("a window of {:,}", limits.receive_maximum),
+        ("packets of {:,} bytes", limits.max_packet_bytes),
+        ("a keepalive of {:,} s", limits.keepalive_s),
+    )
+    if kept := [text.format(number) for text, number in numbers if number]:
+        yield Finding("broker", "ok", f"clients keep to its limits: {', '.join(kept)}")
+    if not limits.qos:
+        message = "the broker allows only QoS 0, so it does not tell of a message that it denies"
+        yield Finding("broker", "warning", message, "enable QoS 1")
+    if not limits.retains:
+        message = (
+            "the broker allows no retained messages, so a device learns of a release only from "
+            "a running publisher"
+        )
+        yield Finding("broker", "warning", message, "enable retained messages")
+    if not limits.has_wildcards:
+        message = "the broker allows no wildcard subscriptions"
+        yield Finding("broker", "failure", message, ENABLE_WILDCARDS)
 
 
 def check_network(endpoint: Endpoint, cert_file: Path | None) -> Iterator[Finding]:
