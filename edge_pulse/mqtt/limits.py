@@ -5,9 +5,10 @@ identifiers and lasting sessions.
 """
 
 from dataclasses import dataclass
+from math import ceil
 from typing import Self
 
-from paho.mqtt.properties import Properties, VariableByteIntegers
+from paho.mqtt.properties import Properties
 
 from edge_pulse.protocol.messages import LEAST_CHUNK_BYTES
 
@@ -52,7 +53,7 @@ class Limits:
             return None
         # The topic with its length, the packet's id, and an empty list of properties.
         body = 2 + len(topic.encode()) + 2 * self.qos + 1 + len(payload)
-        size = 1 + len(VariableByteIntegers.encode(body)) + body
+        size = 1 + ceil(body.bit_length() / 7) + body  # its kind, and its length in 7-bit digits
         if size <= limit:
             return None
         remedy, room = RAISE_PACKET_LIMIT, limit - _AROUND_A_CHUNK_BYTES

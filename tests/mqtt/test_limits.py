@@ -125,7 +125,7 @@ def test_the_doctor_shows_the_limits_and_keeps_them(mosquitto, fleet, enroll, ca
         roles = f"--fleet={fleet}", f"--identity={enroll('arm')}"
         assert main(["doctor", *roles, f"--broker={strict.url}"]) == 0
     shown = capsys.readouterr().out
-    assert "a window of 1, packets of 20,000 bytes, a keepalive of 60 s" in shown
+    assert "Receive Maximum 1, Maximum Packet Size 20,000 bytes, Server Keep Alive 60 s" in shown
     assert "only QoS 0" in shown and "no retained messages" in shown
     assert "0 could not be told" in shown and not strict.broken
 

@@ -130,7 +130,7 @@ class _Trial:
             if reader := next((each for each in route.readers if each in self._probes), None):
                 fate = "come back" if self._probes[reader] is probe else f"reach the {reader}"
                 message = f"the {role}'s message on {name} did not {fate}, with no refusal"
-                remedy = f"let the {role} write it and the {reader} read it, in the broker's ACL"
+                remedy = f"check that the ACL lets the {role} write there, and the {reader} read"
                 return Finding("acl", "failure", message, remedy)
             message = f"could not tell whether the {role} can write {name}: nothing came back"
             remedy = "only MQTT 5 with QoS 1 tells of refusals"

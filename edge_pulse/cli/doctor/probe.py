@@ -196,9 +196,9 @@ class Probe:
 
 def check_limits(limits: Limits) -> Iterator[Finding]:
     numbers = (
-        ("a window of {:,}", limits.receive_maximum),
-        ("packets of {:,} bytes", limits.max_packet_bytes),
-        ("a keepalive of {:,} s", limits.keepalive_s),
+        ("Receive Maximum {:,}", limits.receive_maximum),
+        ("Maximum Packet Size {:,} bytes", limits.max_packet_bytes),
+        ("Server Keep Alive {:,} s", limits.keepalive_s),
     )
     if kept := [text.format(number) for text, number in numbers if number]:
         yield Finding("broker", "ok", f"clients keep to its limits: {', '.join(kept)}")
