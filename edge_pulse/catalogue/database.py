@@ -1,24 +1,26 @@
-"""Opens a fleet's SQLite files, and turns their failures into the project's errors."""
+"""Transactions on one of a fleet's SQLite files, whose failures become the project's errors."""
 
-import os
 import sqlite3
-import time
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import msgspec
 
+from edge_pulse.catalogue.connections import (
+    FAILURES,
+    connect_reader,
+    connect_writer,
+    explained,
+    look,
+)
+from edge_pulse.catalogue.room import NoRoomError
 from edge_pulse.catalogue.schema import CATALOGUE, Schema
 from edge_pulse.errors import DamageError, StoreError
 
-_BUSY_TIMEOUT_S = 120.0
-_READER_TIMEOUT_S = 5.0
 _MOST_RESTARTS = 8  # after these the lock is kept, so that a busy channel cannot starve a write
-# SQLite has no checksums. Damage can give a value another type, or make an error quote bad text.
-_DAMAGE = (msgspec.ValidationError, UnicodeDecodeError)
-_FAILURES = (sqlite3.Error, *_DAMAGE)
 
 _T = TypeVar("_T")
 
@@ -31,76 +33,74 @@ class _Restart(Exception):
 
 
 class Database:
-    """One connection, for one thread at a time. A transaction inside another joins it."""
+    """One connection, for one thread at a time. A transaction inside another joins it.
+
+    Even a reader's connection needs room on the disk. While there is none, each transaction tries
+    to connect, and then makes do with a `look`.
+    """
 
     def __init__(
         self,
-        connection: sqlite3.Connection,
+        connection: sqlite3.Connection | Callable[[], sqlite3.Connection],
         name: str,
         schema: Schema = CATALOGUE,
         is_read_only: bool = False,
     ) -> None:
-        self._connection, self._name, self._schema = connection, name, schema
+        self._connection, self._path, self._schema = connection, Path(name), schema
+        self._look: sqlite3.Connection | None = None
         self._computed: dict[Hashable, Any] = {}
         self._may_restart = False
-        connection.isolation_level = None
+        if isinstance(connection, sqlite3.Connection):
+            connection.isolation_level = None
         if not is_read_only:
-            self._migrate()
+            with ExitStack() as on_failure:
+                on_failure.callback(self.close)
+                self._migrate()
+                on_failure.pop_all()
 
     @classmethod
     def open(cls, fleet_folder: Path, schema: Schema = CATALOGUE) -> Self:
         path = fleet_folder / schema.file
-        with ExitStack() as on_failure:
-            try:
-                if not path.exists():  # it holds plain weights
-                    os.close(os.open(path, os.O_CREAT | os.O_RDONLY, 0o600))
-                connection = sqlite3.connect(path, _BUSY_TIMEOUT_S, check_same_thread=False)
-                on_failure.callback(connection.close)
-                _use_write_ahead_log(connection)
-                connection.execute(
-                    f"PRAGMA synchronous = {'FULL' if schema.is_synced else 'NORMAL'}"
-                )
-                connection.execute(f"PRAGMA journal_size_limit = {16 * 2**20}")
-            except (*_FAILURES, OSError) as error:
-                raise _explained(str(path), schema, error) from error
-            database = cls(connection, str(path), schema)
-            on_failure.pop_all()
-        return database
+        return cls(partial(connect_writer, path, schema), str(path), schema)
 
     @classmethod
     def read_only(cls, fleet_folder: Path, schema: Schema = CATALOGUE) -> Self:
         """A file that nobody has made yet reads as an empty one."""
-        path, found = fleet_folder / schema.file, 0
-        with ExitStack() as unused:
-            if path.exists():
+        path = fleet_folder / schema.file
+        database = cls(partial(connect_reader, path), str(path), schema, is_read_only=True)
+        return database._unless_new()
+
+    @classmethod
+    @contextmanager
+    def untouched(cls, fleet_folder: Path, schema: Schema = CATALOGUE) -> Iterator[Self]:
+        """Like `read_only`, for one transaction, but a log that a crash left is not folded in."""
+        path = fleet_folder / schema.file
+        with ExitStack() as stack:
+            if all(Path(f"{path}{part}").exists() for part in ("", "-wal", "-shm")):
                 try:
-                    connection = sqlite3.connect(_uri_of(path), _READER_TIMEOUT_S, uri=True)
-                    unused.callback(connection.close)
-                    # Unlike mode=ro, this removes the write-ahead log if it is the last to close.
-                    connection.execute("PRAGMA query_only = ON")
-                    found = connection.execute("PRAGMA user_version").fetchone()[0]
-                except _FAILURES as error:
-                    raise StoreError(
-                        f"cannot read {path} ({error}); check that this user may read it, "
-                        f"or {schema.remedy}"
-                    ) from error
-            if found == 0:
-                return cls(sqlite3.connect(":memory:"), str(path), schema)
-            if found != len(schema.migrations):
-                convert = "run edge-pulse serve once to convert it"
-                remedy = convert if found < len(schema.migrations) else "upgrade edge-pulse"
-                raise StoreError(f"{path} has format {found}; {remedy}")
-            unused.pop_all()
-        return cls(connection, str(path), schema, is_read_only=True)
+                    connection = stack.enter_context(look(path))
+                except FAILURES as error:
+                    raise explained(path, schema, error) from error
+                database = cls(lambda: connection, str(path), schema, True)._unless_new()
+            else:
+                database = cls.read_only(fleet_folder, schema)
+            with closing(database), database.reading():
+                yield database
+
+    @property
+    def lacks_room(self) -> bool:
+        """Whether the disk was too full to connect at the last try."""
+        return not isinstance(self._connection, sqlite3.Connection)
 
     def close(self) -> None:
-        self._connection.close()
+        if isinstance(self._connection, sqlite3.Connection):
+            self._connection.close()
 
     def reading(self) -> AbstractContextManager[None]:
-        return self._transaction("BEGIN")
+        return self._transaction(is_writing=False)
 
     def writing(self) -> AbstractContextManager[None]:
-        return self._transaction("BEGIN IMMEDIATE")
+        return self._transaction(is_writing=True)
 
     def write(self, work: Callable[[], _T]) -> _T:
         """Run `work` in one transaction. It may be undone and run again; see `unlocked`."""
@@ -130,8 +130,8 @@ class Database:
 
     def run(self, statement: str, *values: object) -> int:
         """Return how many rows it changed."""
-        with self.writing():
-            return self._connection.execute(statement, values).rowcount
+        with self.writing(), self._connected() as connection:
+            return connection.execute(statement, values).rowcount
 
     def keep_last(self, count: int, table: str, where: str, *values: object) -> None:
         """Bound a table: of the rows that match, delete all but those added last."""
@@ -143,14 +143,13 @@ class Database:
 
     def stream(self, kind: type[_T], query: str, *values: object) -> Iterator[_T]:
         """Like `rows`, within the caller's transaction, for results that may be left unread."""
-        return (msgspec.convert(row, kind) for row in self._connection.execute(query, values))
+        with self._connected() as connection:
+            return (msgspec.convert(row, kind) for row in connection.execute(query, values))
 
     def rows(self, kind: type[_T], query: str, *values: object) -> list[_T]:
-        try:
-            found = self._connection.execute(query, values).fetchall()
+        with self._connected() as connection:
+            found = connection.execute(query, values).fetchall()
             return msgspec.convert(found, list[kind], builtin_types=[bytes])  # type: ignore[valid-type]
-        except _FAILURES as error:
-            raise _explained(self._name, self._schema, error) from error
 
     def column(self, kind: type[_T], query: str, *values: object) -> list[_T]:
         return [value for (value,) in self.rows(tuple[kind], query, *values)]  # type: ignore[valid-type]
@@ -161,17 +160,79 @@ class Database:
     def is_intact(self) -> bool:
         return self.column(str, "PRAGMA integrity_check") == ["ok"]
 
+    def verify(self) -> None:
+        """Read every page, and look for every table and column. Raises DamageError."""
+        if not self.is_intact():
+            raise DamageError(f"{self._path} fails SQLite's check; {self._schema.remedy}")
+        with closing(self._empty()) as model:
+            for table in model.column(str, "SELECT name FROM sqlite_master WHERE type = 'table'"):
+                columns = model.column(str, "SELECT name FROM pragma_table_info(?)", table)
+                self.exists(f"(SELECT {', '.join(columns)} FROM {table})")
+
     @contextmanager
-    def _transaction(self, begin: str) -> Iterator[None]:
+    def _connected(self) -> Iterator[sqlite3.Connection]:
         try:
-            if self._connection.in_transaction:
+            if connection := self._look or self._connect():
+                yield connection
+                return
+            try:
+                with look(self._path) as self._look:
+                    yield self._look
+            finally:
+                self._look = None
+        except FAILURES as error:
+            raise explained(self._path, self._schema, error) from error
+
+    def _connect(self) -> sqlite3.Connection | None:
+        if not isinstance(self._connection, sqlite3.Connection):
+            try:
+                self._connection = self._connection()
+            except FAILURES as error:
+                if not isinstance(explained(self._path, self._schema, error), NoRoomError):
+                    raise
+                return None
+        return self._connection
+
+    @contextmanager
+    def _transaction(self, is_writing: bool) -> Iterator[None]:
+        with self._connected() as connection:
+            if is_writing and self._look:
+                raise NoRoomError(self._path.parent)
+            if connection.in_transaction:
                 yield
-            else:
-                self._connection.execute(begin)
-                with self._connection:
+                return
+            connection.execute("BEGIN IMMEDIATE" if is_writing else "BEGIN")
+            try:
+                with connection:
                     yield
-        except _FAILURES as error:
-            raise _explained(self._name, self._schema, error) from error
+            except (NoRoomError, sqlite3.OperationalError):
+                if is_writing:  # or a release that did not fit would keep all the room, in the log
+                    with suppress(sqlite3.Error):
+                        _empty_log(connection)
+                raise
+
+    def _empty(self) -> Self:
+        return type(self)(sqlite3.connect(":memory:"), str(self._path), self._schema)
+
+    def _unless_new(self) -> Self:
+        with ExitStack() as unused:
+            unused.callback(self.close)
+            if not self._path.exists() or (found := self._format()) == 0:
+                return self._empty()
+            if found < len(self._schema.migrations):
+                remedy = "run edge-pulse serve once to convert it"
+                raise StoreError(f"{self._path} has format {found}; {remedy}")
+            unused.pop_all()
+        return self
+
+    def _format(self) -> int:
+        with self.reading():
+            [found] = self.column(int, "PRAGMA user_version")
+            if found == 0 and self.exists("sqlite_master"):
+                raise DamageError(f"{self._path} has tables but no format; {self._schema.remedy}")
+        if not 0 <= found <= len(self._schema.migrations):
+            raise StoreError(f"{self._path} has format {found}; upgrade edge-pulse to read it")
+        return found
 
     def _migrate(self) -> None:
         if self._missing():
@@ -181,10 +242,7 @@ class Database:
 
     def _missing(self) -> list[str]:
         """The statements that would bring the file up to date."""
-        migrations = self._schema.migrations
-        [found] = self.column(int, "PRAGMA user_version")
-        if not 0 <= found <= len(migrations):
-            raise StoreError(f"{self._name} has format {found}; upgrade edge-pulse to read it")
+        migrations, found = self._schema.migrations, self._format()
         statements = [statement for migration in migrations[found:] for statement in migration]
         return [*statements, f"PRAGMA user_version = {len(migrations)}"] if statements else []
 
@@ -192,35 +250,11 @@ class Database:
 OpenDatabase = Callable[[Path, Schema], Database]
 
 
-def _uri_of(path: Path) -> str:
-    # SQLite needs a write-ahead log, which it cannot make in a read-only folder such as a backup.
-    is_frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
-    return f"{path.as_uri()}?{'immutable=1' if is_frozen else 'mode=rw'}"
-
-
-def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
-    # This switch ignores the busy timeout, and two processes may open a new fleet at once.
-    give_up_at = time.monotonic() + _BUSY_TIMEOUT_S
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if _code_of(error) != sqlite3.SQLITE_BUSY or time.monotonic() > give_up_at:
-                raise
-            time.sleep(0.02)
-
-
-def _code_of(error: Exception) -> int:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF
-
-
-def _explained(name: str, schema: Schema, error: Exception) -> StoreError:
-    problem, code = f"cannot use {name} ({error})", _code_of(error)
-    if isinstance(error, _DAMAGE) or code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-        return DamageError(f"{problem}; {schema.remedy}")
-    remedy = {
-        sqlite3.SQLITE_FULL: "free some room on its disk; nothing was lost",
-        sqlite3.SQLITE_BUSY: "another process has held it for too long; try again",
-    }.get(code, "check that the folder is writable and that its disk has room")
-    return StoreError(f"{problem}; {remedy}")
+def _empty_log(connection: sqlite3.Connection) -> None:
+    """It waits for no reader."""
+    [timeout_ms] = connection.execute("PRAGMA busy_timeout").fetchone()
+    connection.execute("PRAGMA busy_timeout = 0")
+    try:
+        connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    finally:
+        connection.execute(f"PRAGMA busy_timeout = {timeout_ms:d}")

@@ -104,6 +104,10 @@ class Releases:
             self._add_blob(content.origin, "kept", snapshot)
         self._versions.note_kept(content, was_stable)
 
+    def verify(self, digest: bytes) -> None:
+        """Raises StoreError unless this content can be rebuilt, as it must be to be served."""
+        self._tensors(digest)
+
     def route(self, base: bytes, version: int) -> Route | None:
         with self._db.reading():
             rows = self._rows()

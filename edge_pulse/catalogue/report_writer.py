@@ -173,8 +173,9 @@ class ReportWriter:
             yield self._database or self._open()
         except DamageError as error:
             self._set_aside()
+            cause = error.__cause__ or "it has no format"
             raise SetAside(
-                f"{self._path} was damaged ({error.__cause__}), and is now {self._aside.name}; "
+                f"{self._path} was damaged ({cause}), and is now {self._aside.name}; "
                 "devices will report again, but their earlier events and returns are lost"
             ) from error
 

@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from edge_pulse.catalogue.audit import operator
 from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.room import unwritable
 from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.disk import FileLock
 from edge_pulse.errors import EdgePulseError, StoreError
@@ -33,9 +34,7 @@ def changing_trust(folder: Path, *made: Path) -> Iterator[tuple[Fleet, Ed25519Pr
     try:
         lock = FileLock(folder / _LOCK_FILE)
     except OSError as error:
-        raise StoreError(
-            f"cannot write in {folder} ({error.strerror}); it must be writable by this user"
-        ) from error
+        raise unwritable(folder, error) from error
     with closing(lock):
         give_up_at = time.monotonic() + _TIMEOUT_S
         while not lock.acquire():

@@ -12,6 +12,7 @@ from edge_pulse.catalogue.catalogue import Catalogue
 from edge_pulse.catalogue.channel import Channel
 from edge_pulse.catalogue.database import Database, OpenDatabase
 from edge_pulse.catalogue.report_writer import ReportWriter, SetAside
+from edge_pulse.catalogue.room import NoRoomError
 from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.codec import TensorSet
 from edge_pulse.codec.threads import Background, usable_threads
@@ -26,6 +27,7 @@ from edge_pulse.rollouts.eligibility import adopt_first_release
 
 LINGER_S = 10.0  # how long closing waits for `leave`
 POLL_S = 0.1  # how soon a free lease, or another process's release, pin or keys, is picked up
+_RETRY_RETENTION_S = 2.0
 
 
 class PublisherCore:
@@ -62,7 +64,8 @@ class PublisherCore:
             # One for each thread, so that a long publish does not stop the sending.
             self._own, self._served = open_channel(), open_channel()
             self.releases = self._own.releases
-            self.releases.retain(history, history_bytes)
+            self._retention: tuple[int | None, int | None] | None = history, history_bytes
+            self._retain_at = now
             self.lease = open_lease(folder, channel)
             resources.callback(self.lease.close)
             self._reports = ReportWriter(folder, channel, wall_clock, open_database)
@@ -72,6 +75,7 @@ class PublisherCore:
 
     def add(self, packed: Mapping[str, object]) -> Entry:
         own = self._own
+        self._retain(own)  # or the old bounds would prune what the new ones keep
         if own.rollouts.is_staged() and own.newest() and not own.rules("stable"):
             # Or the history might drop it before the engine's next turn.
             own.change(lambda: None if own.rules("stable") else adopt_first_release(own))
@@ -79,6 +83,10 @@ class PublisherCore:
 
     def serve(self, now: float, is_takeover: bool = True) -> Service | None:
         """Return the service, unless another process holds the lease."""
+        if self._retention and now >= self._retain_at:
+            self._retain_at = now + _RETRY_RETENTION_S
+            with suppress(NoRoomError):  # what is stored can be served without it
+                self._retain(self._served)
         if self.service is None and self.lease.acquire(self._holder):
             shared = self._folder, self._served, self._reports, self._rng, self._chunk_bytes
             try:
@@ -127,6 +135,11 @@ class PublisherCore:
 
     def close(self) -> None:
         self._resources.close()
+
+    def _retain(self, channel: Channel) -> None:
+        if retention := self._retention:
+            channel.releases.retain(*retention)
+            self._retention = None
 
     def _save_reports(self) -> None:
         try:

@@ -3,8 +3,8 @@
 import fcntl
 from pathlib import Path
 
+from edge_pulse.catalogue.room import unwritable
 from edge_pulse.disk import FileLock, make_folder
-from edge_pulse.errors import StoreError
 from edge_pulse.names import escaped
 
 
@@ -14,9 +14,7 @@ def open_lease(folder: Path, channel: str) -> FileLock:
         make_folder(path.parent)
         return FileLock(path)
     except OSError as error:
-        raise StoreError(
-            f"cannot write in {folder} ({error.strerror}); it must be writable by this user"
-        ) from error
+        raise unwritable(folder, error) from error
 
 
 def is_served(folder: Path, channel: str) -> bool:

@@ -8,6 +8,7 @@ from random import Random
 
 from edge_pulse.catalogue.channel import Channel
 from edge_pulse.catalogue.report_writer import ReportWriter, SetAside
+from edge_pulse.catalogue.room import NoRoomError, has_room
 from edge_pulse.errors import EdgePulseError, StoreError
 from edge_pulse.events import Repeats
 from edge_pulse.keys.folders import enrolled_names, load_publisher, trust_stamp
@@ -19,6 +20,7 @@ from edge_pulse.rollouts.engine import Engine
 _CHORES_S = 0.25
 _ROLLOUTS_S = 1.0
 _RETRY_CHORES_S = 30.0
+_RETRY_ROOM_S = 3.0
 _RETRY_KEYS_S = 2.0
 
 
@@ -40,7 +42,7 @@ class Service:
         self._rollouts = Engine(channel, reports, partial(enrolled_names, folder))
         self._rollouts_at, self._keys_at = now + _CHORES_S, -inf
         self._is_online = self._is_staged = False
-        self._key_errors = Repeats()
+        self._key_errors, self._room_errors = Repeats(), Repeats()
         self._notices: list[Action] = []
         # The last holder may have gone before it sent the newest release.
         self._load_keys(must_be_fetched=is_takeover)
@@ -125,6 +127,11 @@ class Service:
             )
             self._notices.append(Notice("foreign_trust", message))
 
+    def _tell_of_no_room(self, now: float) -> None:
+        problem = f"{NoRoomError(self._folder)}. Stored releases are still served"
+        if message := self._room_errors.wording(now, problem):
+            self._notices.append(Notice("store_error", message, logging.ERROR))
+
     def _do_chores(self, now: float) -> None:
         self._chores_at = now + _CHORES_S
         try:
@@ -134,6 +141,11 @@ class Service:
                 self._rollouts_at = now + _ROLLOUTS_S
                 wall_time = self._channel.catalogue.wall_clock()
                 self._notices += self._rollouts.turn(wall_time, self._is_online)
+            if self._channel.catalogue.database.lacks_room or not has_room(self._folder):
+                self._tell_of_no_room(now)
+        except NoRoomError:
+            self._chores_at += _RETRY_ROOM_S
+            self._tell_of_no_room(now)
         except SetAside as error:
             self._notices.append(Notice("reports_damaged", str(error)))
         except EdgePulseError as error:

@@ -45,6 +45,7 @@ def render_metrics(status: ChannelStatus) -> str:
     family("devices_with_problem", "Devices that need attention.", "problem", problems)
     gauge("devices_behind", "Devices not on their target.", sum(d.is_behind for d in devices))
     gauge("trust_epoch", "Rises with each change of keys.", status.epoch)
+    gauge("disk_full", "1 if the fleet folder's disk is full.", status.is_disk_full)
     gauge("received_bytes", "Received by the enrolled devices.", totals.bytes_received)
     gauge("sent_bytes", "Sent by the enrolled devices.", totals.bytes_sent)
     gauge("whole_bytes", "What their releases would take, each sent whole.", totals.whole_bytes)

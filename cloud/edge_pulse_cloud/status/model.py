@@ -121,6 +121,7 @@ class ChannelStatus(Struct, frozen=True):
     events: list[Event]
     totals: Counts
     devices: list[Device]
+    is_disk_full: bool = False  # then reports are not stored, and what is shown grows old
 
 
 class ReleaseHistory(Struct, frozen=True):
@@ -130,3 +131,4 @@ class ReleaseHistory(Struct, frozen=True):
     release: Target | None
     total: int
     releases: list[Published]
+    is_disk_full: bool = False

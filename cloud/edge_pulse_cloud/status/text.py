@@ -28,6 +28,7 @@ _HISTORY_COLUMNS = (
     *("VERSION>", "PUBLISHED", "BY", "DIGEST", "PATCH>", "WHOLE>", "KEPT", "DEVICES>"),
     *("EPISODES>", "RETURN>", "FALLS>", "NOTES"),
 )
+_FULL = "The fleet folder's disk is full, so no release or report is stored; free some room on it."
 _MIXED = "~ These episodes began on another release."
 
 
@@ -38,7 +39,7 @@ def as_json(value: ChannelStatus | ReleaseHistory) -> str:
 
 def status_lines(status: ChannelStatus) -> list[str]:
     devices = sorted(status.devices, key=lambda d: (not d.problems, not d.is_behind))
-    lines = [*_header(status), ""]
+    lines = [*_header(status), *[_FULL] * status.is_disk_full, ""]
     if not devices:
         return [*lines, "No device is enrolled; add one with: edge-pulse enroll"]
     lines += _table(_STATUS_COLUMNS, [_device_row(device, status.at) for device in devices])
@@ -55,11 +56,12 @@ def status_lines(status: ChannelStatus) -> list[str]:
 
 def history_lines(history: ReleaseHistory) -> list[str]:
     name, shown = history.channel, len(history.releases)
+    notes = [*_others(history.other_channels), *[_FULL] * history.is_disk_full]
     if not shown:
-        return [f"Nothing is published on channel {name!r}.", *_others(history.other_channels)]
+        return [f"Nothing is published on channel {name!r}.", *notes]
     rows = [_release_row(release, history.release) for release in history.releases]
     lines = [f"Channel {name!r}: {shown:,} of {history.total:,} releases, newest first"]
-    lines += [*_others(history.other_channels), "", *_table(_HISTORY_COLUMNS, rows)]
+    lines += [*notes, "", *_table(_HISTORY_COLUMNS, rows)]
     is_mixed = any(each.returns and each.returns.is_mixed for each in history.releases)
     return [*lines, _MIXED] if is_mixed else lines
 

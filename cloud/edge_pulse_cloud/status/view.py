@@ -17,6 +17,7 @@ from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.report_writer import MAX_EVENTS_PER_DEVICE
 from edge_pulse.catalogue.reports import COUNTS, LastReport, Reports, Sums, reporting_channels
 from edge_pulse.catalogue.rollouts import RolloutProgress
+from edge_pulse.catalogue.room import has_room
 from edge_pulse.catalogue.schema import REPORTS
 from edge_pulse.keys.folders import Folder, enrolled_names, load_fleet, path_of
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name
@@ -198,6 +199,7 @@ class _Reading(NamedTuple):
     other_channels: list[str]
     releases: Releases
     devices: Devices
+    is_disk_full: bool
 
 
 class FleetView:
@@ -214,9 +216,10 @@ class FleetView:
 
     def status(self) -> ChannelStatus:
         fleet, now = load_fleet(self._folder), self._wall_clock()
-        with self._reading(enrolled_names(self._folder)) as (channel, others, releases, heard):
+        with self._reading(enrolled_names(self._folder)) as reading:
+            channel, others, releases, heard, is_full = reading
             served = is_served(self._folder, channel.name)
-            devices = heard.describe(now, fleet.trust.epoch, served)
+            devices = heard.describe(now, fleet.trust.epoch, served and not is_full)
             in_use, returns = _devices_by_origin(devices), heard.returns_by_tag(RECENT_RELEASES)
             rollouts = [_rollout(each) for each in channel.rollouts.recent(RECENT_ROLLOUTS)]
             newest, target = (
@@ -242,18 +245,20 @@ class FleetView:
                 events=heard.events(RECENT_EVENTS),
                 totals=Counts(*map(sum, counts)),
                 devices=devices,
+                is_disk_full=is_full,
             )
 
     def history(self, limit: int) -> ReleaseHistory:
         epoch = load_fleet(self._folder).trust.epoch
-        with self._reading(enrolled_names(self._folder)) as (channel, others, releases, heard):
+        with self._reading(enrolled_names(self._folder)) as reading:
+            channel, others, releases, heard, is_full = reading
             in_use = _devices_by_origin(heard.describe(self._wall_clock(), epoch, is_served=False))
             total = channel.versions.published_count()
             listed = releases.describe(
                 channel.versions.newest_published(limit), in_use, heard.returns_by_tag(total)
             )
             return ReleaseHistory(
-                FORMAT, channel.name, others, releases.channel_target, total, listed
+                FORMAT, channel.name, others, releases.channel_target, total, listed, is_full
             )
 
     def events_of(self, device: str) -> list[Event]:
@@ -276,7 +281,8 @@ class FleetView:
                 channel = Channel(catalogue, name)
                 releases = Releases(channel)
                 devices = Devices(Reports(reports, name), names, releases)
-                yield _Reading(channel, sorted(channels - {name}), releases, devices)
+                is_full = catalogue.database.lacks_room or not has_room(self._folder)
+                yield _Reading(channel, sorted(channels - {name}), releases, devices, is_full)
 
 
 def _devices_by_origin(devices: list[Device]) -> Counter[int]:

@@ -20,6 +20,7 @@ export function renderOverview(status) {
     fact("trust epoch", String(status.epoch)),
     status.other_channels.length > 0 && fact("other channels", status.other_channels.join(", ")),
     !status.is_served && span("pill warn", "Nobody is serving"),
+    status.is_disk_full && span("pill bad", "The disk is full: no release or report is stored"),
   );
   render("tiles", [releaseTile, onlineTile, targetTile, attentionTile, bytesTile].map((t) => t(status)));
   render("rollout", rollouts(status));
