@@ -121,6 +121,16 @@ class FileLock:
 os.register_at_fork(after_in_child=FileLock.close_all)
 
 
+def is_locked(path: Path) -> bool:
+    """Whether a process holds this FileLock. It makes no file."""
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def is_full(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 

@@ -35,6 +35,7 @@ from edge_pulse.trust.credentials import (
 Folder = str | os.PathLike[str]
 
 FLEET_FILE = "fleet.json"
+FORKS_FILE = "forks.json"
 ROOT_KEY_FILE = "root.key"
 PUBLISHER_KEY_FILE = "publisher.key"
 DEVICE_KEY_FILE = "device.key"

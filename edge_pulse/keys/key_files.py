@@ -43,6 +43,10 @@ class FleetFile(KeyFile, frozen=True):
         return fleet
 
 
+class ForksFile(KeyFile, frozen=True):
+    trust_lists: tuple[bytes, ...]
+
+
 class RootKeyFile(KeyFile, frozen=True):
     root_key: Key
     next_root_key: Key | None = None  # only while it is being rotated

@@ -14,16 +14,17 @@ from edge_pulse.errors import EdgePulseError, StoreError
 from edge_pulse.keys.changes import changing_trust, checked_reason, log_change
 from edge_pulse.keys.folders import (
     FLEET_FILE,
+    FORKS_FILE,
     PUBLISHER_KEY_FILE,
     Folder,
     devices_in_good_standing,
-    enrolled_names,
     load_root_key,
     path_of,
     record_path,
     recorded_device,
     root_key_path,
 )
+from edge_pulse.keys.forks import names_with, record_fork, recorded_forks
 from edge_pulse.keys.key_files import (
     KEY_FILE_FORMAT,
     EpochKeys,
@@ -56,7 +57,7 @@ def rotate_keys(
         trust = TrustList(
             fleet.trust.epoch + 1,
             (public_half(new_signing),),
-            _revoked(fleet),
+            _revoked(path, fleet),
             public_half(new_root) if new_root else None,
         )
         if new_root:
@@ -69,6 +70,7 @@ def rotate_keys(
             replace_key_file(root_path, RootKeyFile(KEY_FILE_FORMAT, new_root.private_bytes_raw()))
         target = "root and signing keys" if root else "signing key"
         log_change(path, "rotate", target, _detail(fleet, reason))
+        _forget_revoked(path, fleet, _detail(fleet, "It was revoked in a lost history"))
         return fleet
 
 
@@ -83,7 +85,7 @@ def revoke_device(
             raise EdgePulseError(
                 f"{name!r} is not enrolled in {path}, or is revoked already; see edge-pulse status"
             )
-        key, revoked = recorded_device(path, fleet, name).signing_key, _revoked(fleet)
+        key, revoked = recorded_device(path, fleet, name).signing_key, _revoked(path, fleet)
         # If it is listed already, this finishes a revocation that was cut short.
         if key not in fleet.revoked_device_keys:
             root = load_root_key(fleet, root_key_path(path, root_key_file))
@@ -92,7 +94,8 @@ def revoke_device(
                     f"a fleet lists at most {MAX_REVOKED} revoked devices; instead delete {record} "
                     "and run: edge-pulse rotate FLEET_DIR --root"
                 )
-            trust = TrustList(fleet.trust.epoch + 1, fleet.trust.signing_keys, (*revoked, key))
+            listed = tuple(dict.fromkeys((*revoked, key)))
+            trust = TrustList(fleet.trust.epoch + 1, fleet.trust.signing_keys, listed)
             fleet = _commit(path, fleet, signing, sign_statement(trust, fleet.id, root), signing)
         try:
             _forget(path, name, _detail(fleet, reason))
@@ -101,6 +104,7 @@ def revoke_device(
                 f"{name!r} is revoked, but that is not logged and its pins remain: {error}, then "
                 "run this again"
             ) from error
+        _forget_revoked(path, fleet, _detail(fleet, "It was revoked in a lost history"))
         return fleet
 
 
@@ -112,17 +116,28 @@ def adopt_trust_list(folder: Path, signed: bytes) -> bool:
         fleet = _commit(folder, fleet, signing, signed, signing)
         detail = _detail(fleet, "A device returned this trust list")
         log_change(folder, "adopt", "trust list", detail)
-        for name in enrolled_names(folder):
-            with suppress(StoreError):  # the list alone already shuts the device out
-                if recorded_device(folder, fleet, name).signing_key in fleet.revoked_device_keys:
-                    _forget(folder, name, detail)
+        _forget_revoked(folder, fleet, detail)
         return True
 
 
-def _revoked(fleet: Fleet) -> tuple[bytes, ...]:
+def keep_forked_list(folder: Path, signed: bytes) -> None:
+    """So that `doctor` tells of it, and the next change of keys carries its revocations on."""
+    with changing_trust(folder, folder / FORKS_FILE) as (fleet, _):
+        record_fork(folder, fleet, signed)
+
+
+def _revoked(folder: Path, fleet: Fleet) -> tuple[bytes, ...]:
     """What the next list carries on. Any that do not fit stay revoked by an earlier one."""
     listed = fleet.trust.revoked_device_keys
-    return (*listed, *sorted(fleet.revoked_device_keys.difference(listed)))[:MAX_REVOKED]
+    lost = {key for fork in recorded_forks(folder, fleet).values() for key in fork.revoked}
+    earlier = fleet.revoked_device_keys.difference(listed)
+    return (*sorted(lost), *listed, *sorted(earlier))[:MAX_REVOKED]
+
+
+def _forget_revoked(folder: Path, fleet: Fleet, detail: str) -> None:
+    for name in names_with(folder, fleet, fleet.revoked_device_keys):
+        with suppress(StoreError):  # the list alone already shuts the device out
+            _forget(folder, name, detail)
 
 
 def _detail(fleet: Fleet, reason: str) -> str:

@@ -10,12 +10,14 @@ from edge_pulse.catalogue.channel import Channel
 from edge_pulse.catalogue.report_writer import ReportWriter, SetAside
 from edge_pulse.catalogue.room import NoRoomError, has_room
 from edge_pulse.errors import EdgePulseError, StoreError
-from edge_pulse.events import Repeats
+from edge_pulse.events import REPEAT_EVERY_S, Repeats
 from edge_pulse.keys.folders import enrolled_names, load_publisher, trust_stamp
-from edge_pulse.keys.rotation import adopt_trust_list
+from edge_pulse.keys.forks import MAX_FORKS, describe_fork
+from edge_pulse.keys.rotation import adopt_trust_list, keep_forked_list
 from edge_pulse.protocol.actions import Action, Notice, Publish
 from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.rollouts.engine import Engine
+from edge_pulse.trust.forks import Fork
 
 _CHORES_S = 0.25
 _ROLLOUTS_S = 1.0
@@ -101,8 +103,11 @@ class Service:
             must_be_fetched=must_be_fetched,
             chunk_bytes=self._chunk_bytes,
             adopt_trust=self._adopt,
+            tell_fork=self._tell_of_fork,
+            enrolled=partial(enrolled_names, self._folder),
         )
-        self._stamp, self._epoch = stamp, identity.fleet.trust.epoch
+        self._stamp, self._fleet = stamp, identity.fleet
+        self._forks: dict[Fork, float] = {}  # and when to tell of each again
 
     def _follow_keys(self, now: float) -> None:
         try:
@@ -116,8 +121,9 @@ class Service:
             return
         if self._is_online:
             self.sender.connected(now)
-        message = f"the fleet's keys have changed; now at trust epoch {self._epoch}"
-        self._notices.append(Notice("trust_changed", message, logging.INFO, {"epoch": self._epoch}))
+        epoch = self._fleet.trust.epoch
+        message = f"the fleet's keys have changed; now at trust epoch {epoch}"
+        self._notices.append(Notice("trust_changed", message, logging.INFO, {"epoch": epoch}))
 
     def _adopt(self, signed_list: bytes) -> None:
         if adopt_trust_list(self._folder, signed_list):
@@ -126,6 +132,20 @@ class Service:
                 "restore from a backup; adopted it, with its revocations"
             )
             self._notices.append(Notice("foreign_trust", message))
+
+    def _tell_of_fork(self, now: float, fork: Fork, signed_list: bytes | None) -> None:
+        self._forks = {each: at for each, at in self._forks.items() if at > now}
+        if fork in self._forks or len(self._forks) >= MAX_FORKS:
+            return
+        self._forks[fork], is_recorded = now + REPEAT_EVERY_S, False
+        try:
+            if signed_list:
+                keep_forked_list(self._folder, signed_list)
+                is_recorded = True
+        except StoreError as error:
+            self._notices.append(Notice("store_error", str(error), logging.ERROR))
+        message = "; ".join(describe_fork(self._folder, self._fleet, fork, is_recorded))
+        self._notices.append(Notice("trust_forked", message, logging.ERROR, {"epoch": fork.epoch}))
 
     def _tell_of_no_room(self, now: float) -> None:
         problem = f"{NoRoomError(self._folder)}. Stored releases are still served"

@@ -59,7 +59,7 @@ class Fleet:
     """What every member knows of its fleet."""
 
     first_root_key: bytes
-    chain: tuple[Link, ...] = ()  # the newest list, after those that say something that it lacks
+    chain: tuple[Link, ...] = ()  # the oldest list, those that say more than the next, the newest
     content_key: bytes | None = field(default=None, repr=False)
 
     @property
@@ -98,7 +98,8 @@ class Fleet:
         if trust.epoch <= self.trust.epoch:
             return self
         is_needed = (
-            self.trust.next_root_key
+            len(self.chain) == 1  # shown to a device, the oldest makes it return its own
+            or self.trust.next_root_key
             or self.trust.signing_keys != trust.signing_keys
             or not set(self.trust.revoked_device_keys).issubset(trust.revoked_device_keys)
         )

@@ -1,4 +1,4 @@
-"""Check keys, broker, TLS, ACL and packet size, and say what to mend.
+"""Check keys, folders, broker, TLS, ACL and packet size, and say what to mend.
 
 Give --fleet to check a publisher, --identity to check a device, or both. It is safe on a live
 fleet. The exit status is 1 if a check fails.
@@ -21,7 +21,9 @@ from edge_pulse.cli.doctor.access import (
     check_cluster,
     check_packet_size,
 )
+from edge_pulse.cli.doctor.device_folder import check_device_folder, lists_of_device
 from edge_pulse.cli.doctor.findings import Finding
+from edge_pulse.cli.doctor.forks import ForkCheck
 from edge_pulse.cli.doctor.keys import check_keys, check_private, failure_of
 from edge_pulse.cli.doctor.probe import Probe, check_network
 from edge_pulse.cli.options import (
@@ -32,6 +34,7 @@ from edge_pulse.cli.options import (
 )
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import printable
+from edge_pulse.keys.folders import path_of
 from edge_pulse.mqtt.broker import Endpoint, endpoints_of
 from edge_pulse.names import checked_name, escaped
 from edge_pulse.protocol.topics import Topics, topic_level
@@ -86,10 +89,22 @@ def _findings(args: argparse.Namespace) -> Iterator[Finding]:
     if args.config and args.config.is_file() and _holds_password(read_config(args.config)):
         secret_files.append(args.config)
     yield from check_private(path for path in secret_files if path)
+    forks = ForkCheck(path_of(args.fleet), publisher) if publisher else None
     try:
-        yield from _check_addresses(args, publisher, device)
+        channel = checked_name("channel", args.channel)
+        if publisher:
+            # A device loads no publishing code.
+            from edge_pulse.cli.doctor.fleet_folder import check_fleet_folder
+
+            yield from check_fleet_folder(path_of(args.fleet), publisher.fleet, channel)
+        if device:
+            yield from check_device_folder(path_of(args.identity), device, channel)
+        if forks and device:
+            forks.take(lists_of_device(path_of(args.identity), device, channel))
+        yield from _check_addresses(args, channel, publisher, device, forks)
     except EdgePulseError as error:
         yield failure_of("broker", error)
+    yield from forks.findings() if forks else ()
 
 
 def _holds_password(table: Table) -> bool:
@@ -98,9 +113,13 @@ def _holds_password(table: Table) -> bool:
 
 
 def _check_addresses(
-    args: argparse.Namespace, publisher: PublisherIdentity | None, device: DeviceIdentity | None
+    args: argparse.Namespace,
+    channel: str,
+    publisher: PublisherIdentity | None,
+    device: DeviceIdentity | None,
+    forks: ForkCheck | None,
 ) -> Iterator[Finding]:
-    endpoints, channel = endpoints_of(broker_from(args)), checked_name("channel", args.channel)
+    endpoints = endpoints_of(broker_from(args))
     reached = []
     for endpoint in endpoints:
         prefix, is_reached = f"{endpoint.name}: " if len(endpoints) > 1 else "", False
@@ -108,6 +127,8 @@ def _check_addresses(
             for finding in _check_broker(args, endpoint, channel, publisher, device):
                 is_reached |= (finding.check, finding.status) == ("login", "ok")
                 yield dataclasses.replace(finding, message=prefix + finding.message)
+            if forks and is_reached and "publisher" in _logins(args, endpoint, device):
+                forks.ask_devices(endpoint, channel)
         except EdgePulseError as error:
             failure, is_reached = failure_of("broker", error), False
             yield dataclasses.replace(failure, message=prefix + failure.message)

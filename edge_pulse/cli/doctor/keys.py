@@ -1,6 +1,5 @@
 """Checks key files: that they load, are private, and belong to one fleet."""
 
-import os
 import shlex
 import stat
 from collections.abc import Iterable, Iterator
@@ -66,10 +65,7 @@ def check_private(paths: Iterable[Path]) -> Iterator[Finding]:
 
 
 def _check_folder(folder: Path, *secret_files: str) -> Iterator[Finding]:
-    yield from check_private(folder / name for name in secret_files)
-    if not os.access(folder, os.W_OK | os.X_OK):
-        message = f"this user cannot write to {folder}, where releases are stored"
-        yield Finding("keys", "failure", message, "run as its owner, on a writable disk")
+    return check_private(folder / name for name in secret_files)
 
 
 def _mismatch(publisher: PublisherIdentity, device: DeviceIdentity) -> str | None:
