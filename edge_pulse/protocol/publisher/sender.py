@@ -6,7 +6,7 @@ every request says all that is needed to answer it.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
 from random import Random
 
@@ -31,11 +31,13 @@ from edge_pulse.protocol.publisher.foreign_heads import ForeignHeads
 from edge_pulse.protocol.publisher.plan import Entry, Plan, Releases, head_for
 from edge_pulse.protocol.publisher.reports import Reports, take_farewell, take_report
 from edge_pulse.protocol.publisher.roster import Device, Roster
+from edge_pulse.protocol.publisher.trust_survey import TrustSurvey
 from edge_pulse.protocol.reports import Farewell, Report, tag_of
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import Wire, kind_of, signed_list_in, trust_message
 from edge_pulse.trust import cipher
 from edge_pulse.trust.credentials import PublisherIdentity, TrustList
+from edge_pulse.trust.forks import Fork, fork_of
 
 HEAD_SPACING_S = 2.0
 _RETRY_STORE_S = 5.0
@@ -63,13 +65,17 @@ class Sender:
         pushed: Entry | None,
         chunk_bytes: int = CHUNK_BYTES,
         adopt_trust: Callable[[bytes], None] = lambda _: None,
+        tell_fork: Callable[[float, Fork, bytes | None], None] = lambda *_: None,
+        enrolled: Callable[[], Sequence[str]] = tuple,
     ) -> None:
         """`pushed` is the last release that devices may be taken to have been sent.
 
         `adopt_trust` is given a later trust list. The caller then replaces this Sender.
+        `tell_fork` is given the time, and the list of another history if a device returned it.
         """
         self._fleet, self._adopt_trust = identity.fleet, adopt_trust
         self._adopted = identity.fleet  # one returned list may be what verifies the next
+        self._survey, self._tell_fork = TrustSurvey(identity.fleet, rng, enrolled), tell_fork
         self._wire = Wire(identity.fleet, channel, identity.signing_key, rng)
         self._topics = Topics(identity.fleet.id, channel)
         self._releases, self._reports, self._roster = releases, reports, Roster(identity)
@@ -93,6 +99,8 @@ class Sender:
         self._online, self._announced, self._announced_at = True, None, -inf
         self.first_online_at, self._echo_due_at = min(self.first_online_at, now), inf
         self._actions.append(Subscribe((self._topics.head, self._topics.from_any_device)))
+        for name in self._survey.first_asked():
+            self._dispatch.reply(name, "survey", self._survey.question)
 
     def disconnected(self) -> None:
         self._online = False
@@ -115,7 +123,7 @@ class Sender:
                     self._echo_due_at = inf
                 self._foreign_heads.note_if_foreign(head, self._releases.plan())
             elif kind is TrustList:
-                self._on_trust_list(signed_list_in(payload))
+                self._on_trust_list(now, signed_list_in(payload))
             else:
                 self._on_request(now, payload)
         except OtherKeysError:
@@ -175,12 +183,18 @@ class Sender:
         if device.turns_out_shared(status.instance):
             message = f"two agents seem to share the identity {name!r}; enroll each by its own name"
             self._actions.append(Notice("shared_identity", message, fields={"device": name}))
+        known = self._known_from(status)
+        is_current = known is not None and known.epoch == self._wire.epoch
+        # Before our keys, which it would take in place of the list that it has.
+        if self._survey.should_ask(name, status.epoch, is_current):
+            self._dispatch.reply(name, "survey", self._survey.question)
+        elif self._survey.is_forked_unasked(status, known):
+            self._tell_fork(now, Fork(status.epoch), None)
         if (status.epoch, status.content_key_id) != (self._wire.epoch, self._fleet.content_key_id):
             self._send_keys(device, status.epoch)
             if status.epoch > self._wire.epoch:
                 return
-        known, plan = self._known_from(status), self._releases.plan()
-        is_current = known is not None and known.epoch == self._wire.epoch
+        plan = self._releases.plan()
         if known and is_current and self._foreign_heads.note_if_foreign(known, plan):
             return  # it could not take our newest until that is reissued
         device.note_head(known)
@@ -222,7 +236,10 @@ class Sender:
             wrapped = cipher.wrap(fleet, device.certificate.wrapping_key)
             self._dispatch.reply(device.name, "key", Grant(device.name, self._wire.epoch, wrapped))
 
-    def _on_trust_list(self, signed: bytes) -> None:
+    def _on_trust_list(self, now: float, signed: bytes) -> None:
+        if fork := fork_of(self._adopted, signed):
+            self._tell_fork(now, fork, signed)
+            return
         try:
             later = self._adopted.advanced_by(signed)
         except MessageError as error:
