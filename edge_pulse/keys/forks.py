@@ -48,7 +48,7 @@ def describe_fork(folder: Path, fleet: Fleet, fork: Fork, is_recorded: bool) -> 
     if fork.has_other_root:
         return (
             f"{problem}, and their root keys differ, so devices with the other drop its messages",
-            f"rotating does not help. If those devices are few, enroll them again, repeat the lost "
+            f"rotating does not help. If those devices are few, enroll them anew, repeat the lost "
             f"revocations and delete {FORKS_FILE}. Otherwise restore that backup again, run "
             "edge-pulse serve until it logs foreign_trust, and run edge-pulse rotate with the lost "
             "history's newest root key: that keeps its revocations, but not those since the "

@@ -111,3 +111,8 @@ def test_doctor_names_the_disk(disk, fleet, broker, capsys):
     assert main(["doctor", f"--fleet={fleet}", f"--broker={broker.url}"]) == 1
     said = capsys.readouterr().out
     assert "is full" in said and "1 failed" in said and "backup" not in said
+    disk.free()
+    subprocess.run(["mount", "-o", "remount,ro", disk.path], check=True)
+    assert main(["doctor", f"--fleet={fleet}", f"--broker={broker.url}"]) == 1
+    said = capsys.readouterr().out
+    assert "Read-only file system" in said and "can serve version 1" in said

@@ -136,7 +136,7 @@ def test_it_reads_the_log_of_a_crash_and_leaves_it(site, doctor, tmp_path):
 
 def test_it_tells_of_the_devices_store(site, doctor, no_broker, monkeypatch):
     with Subscriber(site / "arm", no_broker):
-        assert "a second would not start" in doctor("unknown")
+        assert "a second would not start" in doctor("warning")
     overwrite(200, 8)(max(site.glob("arm/releases/*/default/1-*")))
     assert "is damaged" in doctor("warning") and "boots version 1" in doctor("ok")
     with monkeypatch.context() as newer:

@@ -106,6 +106,7 @@ def test_doctor_names_it_by_each_kind_of_evidence(site, fleet, fork, doctor, tmp
     keep_forked_list(restored, load_fleet(fleet).chain[-1].signed)
     said = doctor(restored, status=1)
     assert "'stolen'" in said and "until it logs" not in said
+    assert "foreign_trust" in doctor(tmp_path / "backup", "--identity", tmp_path / "arm", status=1)
     rotate_keys(restored)
     doctor(restored, status=0)
 

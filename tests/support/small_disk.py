@@ -1,6 +1,7 @@
 """A real file system that a test can fill."""
 
 import os
+import shutil
 import subprocess
 from contextlib import contextmanager, suppress
 
@@ -28,6 +29,8 @@ class SmallDisk:
 
 @contextmanager
 def small_disk(path):
+    if not shutil.which("mount"):
+        pytest.skip("there is no mount command")
     path.mkdir()
     mount = ["mount", "-t", "tmpfs", "-o", "size=4m,nr_inodes=64", "tmpfs", path]
     if (mounted := subprocess.run(mount, capture_output=True, text=True)).returncode:

@@ -35,7 +35,7 @@ def check_device_folder(folder: Path, device: DeviceIdentity, channel: str) -> I
     yield from check_writable(folder, [*locks, store / "unfinished"])
     if held := next(filter(is_locked, locks), None):
         message = f"an agent or Subscriber holds {held}, so a second would not start"
-        yield Finding("store", "unknown", message, "stop it before you start another")
+        yield Finding("store", "warning", message, "leave it, or stop it to start another")
     for link in (folder / "current", folder / "current.accepted"):
         if not link.is_symlink() and (link.is_file() or any(link.glob("*"))):
             message = f"{link} is in the way of an agent that runs without --robot"

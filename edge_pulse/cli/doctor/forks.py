@@ -42,11 +42,15 @@ class ForkCheck:
     def __init__(self, folder: Path, publisher: PublisherIdentity) -> None:
         self._folder, self._publisher, self._fleet = folder, publisher, publisher.fleet
         self._forks: set[Fork] = set()
-        self._has_foreign_head = False
+        self._has_foreign_head = self._is_behind = False
         self._answered: set[str] = set()
 
     def take(self, lists: Iterable[bytes]) -> None:
-        self._forks.update(fork for signed in lists if (fork := fork_of(self._fleet, signed)))
+        for signed in lists:
+            if fork := fork_of(self._fleet, signed):
+                self._forks.add(fork)
+            with suppress(MessageError):
+                self._is_behind |= self._fleet.advanced_by(signed) is not self._fleet
 
     def ask_devices(self, endpoint: Endpoint, channel: str) -> None:
         """A device answers an old list with its newest, and changes nothing."""
@@ -81,7 +85,11 @@ class ForkCheck:
         for fork in sorted(forks, key=lambda fork: fork.epoch):
             words = describe_fork(self._folder, self._fleet, fork, fork in recorded)
             yield Finding("trust", "failure", *words)
-        if self._answered and not forks:
+        if self._is_behind and not forks:
+            message = "a device has a later trust list than this fleet folder, as after a restore"
+            remedy = "run edge-pulse serve until it logs foreign_trust, and change no keys before"
+            yield Finding("trust", "failure", message, remedy)
+        elif self._answered and not forks:
             message = f"no other trust list for epoch {epoch} among the devices that answered"
             yield Finding("trust", "ok", f"{message} ({len(self._answered)})")
         elif epoch > 1 and not forks:
