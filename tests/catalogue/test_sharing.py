@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import threading
 from contextlib import closing
 
 import pytest
@@ -28,7 +29,8 @@ def before_each_encoding(monkeypatch, action):
     encode, nested = codec.encode, []
 
     def spied(*arguments):
-        if not nested:
+        # The sending thread encodes too, at moments of its own.
+        if not nested and threading.current_thread() is threading.main_thread():
             nested.append(True)
             action()
             nested.clear()
