@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from edge_pulse import Release
+from edge_pulse.bundle.policy import onnx_file
 from edge_pulse.containers.protobuf import parts
 from edge_pulse.containers.spans import MalformedError
 from edge_pulse.errors import EdgePulseError
@@ -24,6 +25,8 @@ _DTYPES = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(fl
 _DIRECTION_WORDS = {"in", "input", "prev", "previous", "out", "output", "next", "new"}
 _TORCH_STATES = {"h0": "h", "hn": "h", "c0": "c", "cn": "c"}
 _ACTION_NAMES = ("action", "actions", "continuous_actions")
+# ML-Agents gives the plain name to a sampled action.
+_DETERMINISTIC_NAMES = tuple(f"deterministic_{name}" for name in _ACTION_NAMES)
 _FATAL_ONLY = 4  # its errors are raised too, and become the reason
 
 # From onnx.proto: for each message, the numbers of the fields that can lead to a tensor.
@@ -39,15 +42,11 @@ _PATHS = {
 _KEY, _VALUE = 1, 2
 
 
-def onnx_files(release: Release) -> list[str]:
-    return sorted(name for name in release.files if name.lower().endswith(".onnx"))
-
-
 class OnnxPolicy:
     """One input is the observation. Each other input is state, fed from the output named for it."""
 
-    def __init__(self, release: Release) -> None:
-        self._name = _policy_file(onnx_files(release))
+    def __init__(self, release: Release, action_output: str | None = None) -> None:
+        self._name = onnx_file(release.files)
         require_extra("onnx", "onnxruntime")
         try:
             self._session = _open_session(self._name, release.files)
@@ -55,10 +54,10 @@ class OnnxPolicy:
             outputs = [value.name for value in self._session.get_outputs()]
             pairs = _state_pairs(list(inputs), outputs)
             self._input = _observation_name([name for name in inputs if name not in pairs])
-            action = _action_name(outputs, states=pairs.values())
-            self._outputs = [action, *pairs.values()]
             self._blank = _zeros(inputs[self._input])
             self._first_state = {name: _zeros(inputs[name]) for name in pairs}
+            action = self._action_name(outputs, pairs.values(), action_output)
+            self._outputs = [action, *pairs.values()]
         except EdgePulseError as error:
             raise EdgePulseError(f"cannot run {self._name}: {error}") from error
         self.observation_size = self._blank.size
@@ -81,24 +80,43 @@ class OnnxPolicy:
                     f"the policy takes a vector of {self.observation_size} values, "
                     f"and this observation has shape {x.shape}"
                 )
-            feed = {self._input: x.reshape(self._blank.shape), **self._state}
-            try:
-                action, *state = self._session.run(self._outputs, feed)
-                flat = np.array(action, dtype=np.float32).reshape(-1)
-            except Exception as error:  # its errors share no narrower base
-                raise EdgePulseError(f"ONNX Runtime failed on {self._name}: {error}") from error
+            action, state = self._run(self._outputs, x.reshape(self._blank.shape), self._state)
         self._state = dict(zip(self._state, state, strict=True))
-        return flat
+        return action
 
+    def _run(
+        self, outputs: list[str], observation: NDArray[Any], state: Mapping[str, Any]
+    ) -> tuple[Vector, list[Any]]:
+        """The first output as a vector, and the others as they are."""
+        try:
+            first, *others = self._session.run(outputs, {self._input: observation, **state})
+            return np.array(first, dtype=np.float32).reshape(-1), others
+        except Exception as error:  # its errors share no narrower base
+            raise EdgePulseError(f"ONNX Runtime failed on {self._name}: {error}") from error
 
-def _policy_file(names: Sequence[str]) -> str:
-    usual = [name for name in names if PurePosixPath(name).name.lower() == "policy.onnx"]
-    if len(usual or names) != 1:
-        raise EdgePulseError(
-            f"the release has {len(names)} ONNX files ({', '.join(names)}); "
-            "publish one, or name only the one to run policy.onnx"
+    def _action_name(self, names: list[str], states: Collection[str], given: str | None) -> str:
+        """The action may be state as well, when it feeds an input such as prev_action."""
+        if given is not None:
+            if given not in names:
+                raise EdgePulseError(
+                    f"it has no output {given!r}; name one of {', '.join(names)} as the action"
+                )
+            return given
+        chosen = (
+            [name for name in names if name.lower() in _DETERMINISTIC_NAMES]
+            or [name for name in names if name.lower() in _ACTION_NAMES]
+            or [name for name in names if name not in states]
         )
-    return (usual or names)[0]
+        if len(chosen) > 1:
+            # A value or a log-probability is one number. Exports may leave shapes open, so run it.
+            sizes = {n: self._run([n], self._blank, self._first_state)[0].size for n in chosen}
+            chosen = [name for name in chosen if sizes[name] > 1]
+        if len(chosen) != 1:
+            raise EdgePulseError(
+                f"nothing says which of its outputs ({', '.join(names)}) is the action; "
+                "publish it with --action-output NAME, or export it with one named 'actions'"
+            )
+        return chosen[0]
 
 
 def _open_session(name: str, files: Mapping[str, bytes]) -> Any:
@@ -171,18 +189,6 @@ def _observation_name(names: Sequence[str]) -> str:
             "with one observation, and with its state in pairs such as h_in and h_out"
         )
     return names[0]
-
-
-def _action_name(names: Sequence[str], states: Collection[str]) -> str:
-    """The action may be state as well, when it feeds an input such as prev_action."""
-    named = [name for name in names if name.lower() in _ACTION_NAMES]
-    chosen = named or [name for name in names if name not in states]
-    if len(chosen) != 1:
-        raise EdgePulseError(
-            f"nothing says which of its outputs ({', '.join(names)}) is the action; "
-            "export it with one named 'actions'"
-        )
-    return chosen[0]
 
 
 def _zeros(value: Any) -> NDArray[Any]:

@@ -1,17 +1,18 @@
 """Builds a release's policy and checks it against the robot, off the control loop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
 from edge_pulse import Release
 from edge_pulse.bundle.gates import Gates, check_release
-from edge_pulse.bundle.policy import POLICY_FILE
+from edge_pulse.bundle.policy import POLICY_FILE, OnnxDescription, onnx_files, parse_description
+from edge_pulse.containers.split import named_tensors
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_device.exploring.noise import Noise, prepare_noise
 from edge_pulse_device.mlp import MlpPolicy
-from edge_pulse_device.onnx_policy import OnnxPolicy, onnx_files
+from edge_pulse_device.onnx_policy import OnnxPolicy
 from edge_pulse_device.robot import Robot, Vector
 
 
@@ -43,8 +44,12 @@ class ReadyPolicy:
 def load_policy(release: Release) -> Policy:
     """The runtime for a release's `policy.json`, or else for its ONNX file."""
     if POLICY_FILE in release.files:
-        return MlpPolicy(release)
-    if onnx_files(release):
+        description = parse_description(release.files[POLICY_FILE])
+        if isinstance(description, OnnxDescription):
+            return OnnxPolicy(release, description.action_output)
+        # A folder that is shipped as it is has its tensors in files.
+        return MlpPolicy(replace(release, weights=release.weights or named_tensors(release.files)))
+    if onnx_files(release.files):
         return OnnxPolicy(release)
     raise EdgePulseError(
         f"the release has no {POLICY_FILE} and no .onnx file, so nothing says how to run it; "

@@ -40,4 +40,4 @@ class Exploration(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def parse_exploration(text: bytes) -> Exploration:
-    return parse_versioned(Exploration, text, EXPLORATION_FILE, EXPLORATION_FORMAT)
+    return parse_versioned({EXPLORATION_FORMAT: Exploration}, text, EXPLORATION_FILE)

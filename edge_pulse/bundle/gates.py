@@ -3,8 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from numbers import Real
@@ -16,9 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from edge_pulse.bundle.release import Release
 from edge_pulse.bundle.versioned_json import parse_versioned
-from edge_pulse.containers import onnx, safetensors
-from edge_pulse.containers.spans import MalformedError
-from edge_pulse.containers.split import find_spans
+from edge_pulse.containers.split import tensors_in
 from edge_pulse.errors import EdgePulseError
 
 GATES_FILE = "gates.json"
@@ -91,7 +88,7 @@ def parse_gates(text: bytes) -> Gates:
     if len(text) > MAX_GATES_BYTES:
         raise EdgePulseError(f"{GATES_FILE} is over {MAX_GATES_BYTES} bytes; give fewer probes")
     try:
-        file = parse_versioned(_GatesFile, text, "it", GATES_FORMAT)
+        file = parse_versioned({GATES_FORMAT: _GatesFile}, text, "it")
         return Gates(file.robot, file.joints, file.observations, file.actions, file.tolerance)
     except EdgePulseError as error:
         raise EdgePulseError(f"cannot read {GATES_FILE}: {error}") from error
@@ -118,10 +115,7 @@ def check_release(
         )
     if gates.joints and own.joints:
         _compare_joints(gates.joints, own.joints)
-    # An infinity passes: a Publisher ships one only on purpose, as an open limit or a mask.
-    for description, array in _tensors(release):
-        if _has_nan(array):
-            raise EdgePulseError(f"{description} holds a NaN; training has diverged")
+    require_no_nan(release.weights, release.files)
     if policy is not None and gates.observations is not None:
         reset = getattr(policy, "reset", lambda: None)
         reset()
@@ -129,6 +123,21 @@ def check_release(
             _replay(gates, policy)
         finally:
             reset()
+
+
+def require_no_nan(weights: Mapping[str, NDArray[Any]], files: Mapping[str, bytes]) -> None:
+    """An infinity passes: a Publisher ships one only on purpose, as an open limit or a mask."""
+    for name, array in weights.items():
+        if _has_nan(array):
+            raise EdgePulseError(f"tensor {name!r} holds a NaN; training has diverged")
+    for file in files:
+        for name, array in tensors_in(file, files):
+            # A scalar NaN is a graph's constant, as in a Where.
+            if array.ndim and _has_nan(array):
+                what = f"tensor {name!r:.200}" if name else "a tensor"
+                raise EdgePulseError(
+                    f"{what} of shape {array.shape} in {file} holds a NaN; training has diverged"
+                )
 
 
 def _is_same_robot(first: str, second: str) -> bool:
@@ -156,21 +165,6 @@ def _has_nan(array: NDArray[Any]) -> bool:
     starts = range(0, flat.size, _BLOCK_VALUES)
     with np.errstate(invalid="ignore"):
         return any(np.isnan(flat[start : start + _BLOCK_VALUES]).any() for start in starts)
-
-
-def _tensors(release: Release) -> Iterator[tuple[str, NDArray[Any]]]:
-    """Also those in safetensors and ONNX files. A torch archive may hold unset memory."""
-    for name, array in release.weights.items():
-        yield f"tensor {name!r}", array
-    for name, data in release.files.items():
-        if safetensors.resembles(data) or onnx.resembles(data):
-            with suppress(MalformedError):
-                for holder, span in find_spans(name, data):
-                    content = memoryview(release.files.get(holder, b""))
-                    # A scalar NaN is a graph's constant, as in a Where.
-                    if span.shape and span.end <= len(content):
-                        values = np.frombuffer(content[span.offset : span.end], span.dtype)
-                        yield f"a tensor of shape {span.shape} in {holder}", values
 
 
 def _replay(gates: Gates, policy: Callable[[_Rows], Any]) -> None:

@@ -1,13 +1,17 @@
 """The declarative description of a policy, shipped in a release as `policy.json`."""
 
+from collections.abc import Iterable, Mapping
+from pathlib import PurePosixPath
 from typing import Annotated
 
 import msgspec
 
 from edge_pulse.bundle.versioned_json import parse_versioned
+from edge_pulse.errors import EdgePulseError
 
 POLICY_FILE = "policy.json"
 POLICY_FORMAT = 1
+ONNX_FORMAT = 2
 MAX_STEPS = 1024
 
 _Size = Annotated[int, msgspec.Meta(ge=1)]
@@ -115,7 +119,73 @@ class PolicyDescription(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     def to_json(self) -> bytes:
         return msgspec.json.encode(self)
 
+    def check_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Raise unless tensors of these shapes take an observation to an action."""
+        size = self.observation_size
+        for number, step in enumerate(self.steps, start=1):
+            where = f"step {number} of {POLICY_FILE}"
+            for field, name in msgspec.structs.asdict(step).items():
+                if not isinstance(name, str):
+                    continue
+                if name not in shapes:
+                    raise EdgePulseError(
+                        f"{where} needs the tensor {name!r}, which no safetensors file here holds; "
+                        "add one that does"
+                    )
+                shape = shapes[name]
+                if field == "weight" and shape[1:] == (size,):
+                    size = shape[0]
+                elif field == "weight" or shape not in ((size,), (1, size)):
+                    raise EdgePulseError(
+                        f"{where} has {size} values, which {name!r} of shape {shape} does not fit"
+                    )
+            if isinstance(step, First):
+                if step.count > size:
+                    raise EdgePulseError(f"{where} keeps {step.count} values of only {size}")
+                size = step.count
+        if size != self.action_size:
+            raise EdgePulseError(
+                f"the steps of {POLICY_FILE} give {size} values, "
+                f"and its action_size is {self.action_size}"
+            )
+
+
+class OnnxDescription(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Which output of the release's ONNX model is the action.
+
+    It is a format of policy.json so that an agent which would ignore it rejects the release.
+    """
+
+    action_output: str
+    format: int = ONNX_FORMAT
+
+    def to_json(self) -> bytes:
+        return msgspec.json.encode(self)
+
+
+def parse_description(text: bytes) -> PolicyDescription | OnnxDescription:
+    """Read a `policy.json`. Unknown fields are refused, since ignoring one could change actions."""
+    kinds: dict[int, type[PolicyDescription | OnnxDescription]]
+    kinds = {POLICY_FORMAT: PolicyDescription, ONNX_FORMAT: OnnxDescription}
+    return parse_versioned(kinds, text, POLICY_FILE)
+
 
 def parse_policy(text: bytes) -> PolicyDescription:
-    """Read a `policy.json`. Unknown fields are refused, since ignoring one could change actions."""
-    return parse_versioned(PolicyDescription, text, POLICY_FILE, POLICY_FORMAT)
+    """Read a `policy.json` that must have steps."""
+    return parse_versioned({POLICY_FORMAT: PolicyDescription}, text, POLICY_FILE)
+
+
+def onnx_files(files: Iterable[str]) -> list[str]:
+    return sorted(name for name in files if name.lower().endswith(".onnx"))
+
+
+def onnx_file(files: Iterable[str]) -> str:
+    """The model that an agent runs."""
+    names = onnx_files(files)
+    usual = [name for name in names if PurePosixPath(name).name.lower() == "policy.onnx"]
+    if len(usual or names) != 1:
+        raise EdgePulseError(
+            f"the release has {len(names)} ONNX files ({', '.join(names) or 'none'}); "
+            "publish one, or name only the one to run policy.onnx"
+        )
+    return (usual or names)[0]

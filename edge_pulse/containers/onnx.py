@@ -21,7 +21,8 @@ _IR_VERSION_TAG, _MODEL_VERSION_TAG, _GRAPH_TAG = 0x08, 0x28, 0x3A
 _TEXT_TAGS = 0x12, 0x1A, 0x22, 0x32  # producer, its version, domain, doc string
 _MODEL_GRAPH, _MODEL_OPSET, _MODEL_FUNCTION = 7, 8, 25
 _FUNCTION_NODE = 7
-_GRAPH_NODE, _GRAPH_INITIALIZER = 1, 5
+_GRAPH_NODE, _GRAPH_INITIALIZER, _GRAPH_OUTPUT = 1, 5, 12
+_OUTPUT_NAME = 1
 _NODE_INPUT, _NODE_ATTRIBUTE = 1, 5
 _ATTRIBUTE_TENSORS, _ATTRIBUTE_GRAPHS = (5, 10), (6, 11)
 _DIMS, _DATA_TYPE, _NAME, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 13, 14
@@ -88,6 +89,15 @@ def find_spans(data: bytes) -> list[Span]:
     return [span for span in spans if span]
 
 
+def output_names(data: bytes) -> list[str]:
+    return [
+        data[name].decode(errors="replace")
+        for _, graph in parts(data, slice(0, len(data)), _MODEL_GRAPH)
+        for _, output in parts(data, graph, _GRAPH_OUTPUT)
+        for _, name in parts(data, output, _OUTPUT_NAME)
+    ]
+
+
 class _Walk:
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -124,7 +134,7 @@ def _span(data: bytes, tensor: slice) -> Span | None:
     shape: list[int] = []
     numbers: dict[int, int] = {}
     external: dict[bytes, bytes] = {}
-    inline = None
+    inline, name = None, ""
     for number, value in fields(data, tensor):
         if number == _DIMS:
             shape += [value] if isinstance(value, int) else _packed_dims(data, value)
@@ -132,17 +142,19 @@ def _span(data: bytes, tensor: slice) -> Span | None:
             numbers[number] = value
         elif number in _DATA_FIELDS:
             inline = value
+        elif number == _NAME:
+            name = data[value].decode(errors="replace")
         elif number == _EXTERNAL_DATA:
             entry = dict(parts(data, value, _KEY, _VALUE))
             external[data[entry.get(_KEY, slice(0))]] = data[entry.get(_VALUE, slice(0))]
     dtype = _DTYPES.get(numbers.get(_DATA_TYPE, 0))
     if numbers.get(_DATA_LOCATION):
-        return _external_span(external, dtype, shape)
+        return _external_span(external, dtype, shape)._replace(name=name)
     if inline is None:
         return None
-    return span_of(
-        inline.start, inline.stop - inline.start, BYTE if dtype is None else dtype, shape
-    )
+    size_bytes = inline.stop - inline.start
+    span = span_of(inline.start, size_bytes, BYTE if dtype is None else dtype, shape)
+    return span._replace(name=name)
 
 
 def _external_span(

@@ -42,7 +42,7 @@ def read_header(data: bytes) -> dict[str, Span]:
     if not isinstance(header, dict):
         raise MalformedError("its header is not a JSON object")
     header.pop("__metadata__", None)
-    spans = {name: _span(name, entry, start) for name, entry in header.items()}
+    spans = {name: _span(name, entry, start)._replace(name=name) for name, entry in header.items()}
     if any(span.end > len(data) for span in spans.values()):
         raise CutShortError
     return spans

@@ -24,6 +24,7 @@ class Span(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     location: str | None = None  # another file, relative to the container's folder
+    name: str = ""  # if the container gives one
 
     @property
     def end(self) -> int:

@@ -2,7 +2,7 @@
 
 import posixpath
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -27,6 +27,23 @@ def find_spans(name: str, data: bytes) -> list[tuple[str, Span]]:
         if finder.resembles(data):
             return [(_holder(name, span), span) for span in finder.find_spans(data)]
     return []
+
+
+def tensors_in(name: str, files: Mapping[str, bytes]) -> Iterator[tuple[str, Array]]:
+    """Views of a safetensors or ONNX file's tensors. A torch archive may hold unset memory."""
+    if safetensors.resembles(files[name]) or onnx.resembles(files[name]):
+        with suppress(MalformedError):
+            for holder, span in find_spans(name, files[name]):
+                content = memoryview(files.get(holder, b""))
+                if span.offset < span.end <= len(content):
+                    values = np.frombuffer(content[span.offset : span.end], span.dtype)
+                    yield span.name, values.reshape(span.shape)
+
+
+def named_tensors(files: Mapping[str, bytes]) -> dict[str, Array]:
+    """Those of all the safetensors files."""
+    holders = (name for name in sorted(files) if safetensors.resembles(files[name]))
+    return {name: array for holder in holders for name, array in tensors_in(holder, files)}
 
 
 def _holder(name: str, span: Span) -> str:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from random import SystemRandom
 from typing import Any, Self
 
+from edge_pulse.bundle.file_checks import check_files
 from edge_pulse.bundle.gates import GATES_FILE, Gates
 from edge_pulse.bundle.precision import Precision
 from edge_pulse.bundle.release import Release, pack, unpack
@@ -115,6 +116,7 @@ class Publisher:
             files = {**(files or {}), GATES_FILE: gates.to_json()}
         prepared = self._precision.prepare_marked(weights, self._mirror)
         packed = pack(prepared, files or {}, metadata or {})
+        check_files(files or {})
         size = sum(array.nbytes for array in packed.values())
         if size > self._max_release_bytes:
             raise EdgePulseError(

@@ -2,15 +2,21 @@ import io
 import sys
 
 import numpy as np
+import onnx
 import pytest
 import torch
+from gymnasium.spaces import Box
 from onnx import TensorProto, helper
+from stable_baselines3.common.policies import ActorCriticPolicy
 
 from edge_pulse import EdgePulseError, Release
 from edge_pulse.bundle.gates import Gates, check_release
-from edge_pulse.bundle.policy import Linear, PolicyDescription
+from edge_pulse.bundle.policy import Linear, OnnxDescription, PolicyDescription
+from edge_pulse_cloud.checkpoints import ReadOptions, read_checkpoint
+from edge_pulse_device.mlp import MlpPolicy
 from edge_pulse_device.policies import load_policy
 from support.onnx_models import counter, model, tensor, value
+from support.paths import GOLDEN_FILES
 
 WEIGHT = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -138,3 +144,70 @@ def test_an_action_that_is_fed_back_is_still_the_action():
     exported = model(nodes, inputs, [value("action", 1, 2), value("log_std", 1, 2)])
     policy = load_policy(release({"policy.onnx": exported}))
     assert [policy([1, 2]).tolist() for _ in range(2)] == [[1, 2], [2, 4]]
+
+
+def test_the_deterministic_action_of_ml_agents_drives():
+    nodes = [
+        helper.make_node("Neg", ["obs_0"], ["deterministic_continuous_actions"]),
+        helper.make_node("RandomNormalLike", ["obs_0"], ["continuous_actions"], seed=0.0),
+        helper.make_node("Identity", ["version"], ["version_number"]),
+    ]
+    outputs = [value(node.output[0], "batch", 2) for node in nodes[:2]]
+    outputs.append(value("version_number", 1))
+    exported = model(nodes, [value("obs_0", "batch", 2)], outputs, [tensor("version", [3])])
+    assert load_policy(release({"a.onnx": exported}))([1, 2]).tolist() == [-1, -2]
+
+
+class Onnxable(torch.nn.Module):
+    """As in Stable-Baselines3's guide: it gives actions, values and log-probabilities."""
+
+    def __init__(self, actions):
+        super().__init__()
+        torch.manual_seed(0)
+        spaces = Box(-1, 1, (4,)), Box(-1, 1, (actions,))
+        self.policy = ActorCriticPolicy(*spaces, lambda _: 0.0).requires_grad_(False)
+
+    def forward(self, observation):
+        return self.policy(observation, deterministic=True)
+
+    def exported(self):
+        out, axes = io.BytesIO(), {"input": {0: "batch"}}
+        example = (torch.zeros(1, 4),)
+        torch.onnx.export(
+            self, example, out, input_names=["input"], dynamic_axes=axes, dynamo=False
+        )
+        return out.getvalue()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_one_output_that_is_not_a_single_number_is_the_action():
+    module = Onnxable(3)
+    action = load_policy(release({"a.onnx": module.exported()}))(np.ones(4))
+    np.testing.assert_allclose(action, module(torch.ones(1, 4))[0][0], atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_publisher_names_the_action_where_shapes_do_not_tell(tmp_path):
+    module, path = Onnxable(1), tmp_path / "a.onnx"
+    path.write_bytes(module.exported())
+    with pytest.raises(EdgePulseError, match="--action-output"):
+        load_policy(release({"a.onnx": path.read_bytes()}))
+    for output, expected in zip(
+        onnx.load(path).graph.output, module(torch.ones(1, 4)), strict=True
+    ):
+        files = read_checkpoint(path, ReadOptions(files=True, action_output=output.name)).files
+        action = load_policy(release(files))(np.ones(4))
+        np.testing.assert_allclose(action, expected.ravel(), atol=1e-6)
+
+
+def test_a_named_output_beats_the_usual_names_and_stops_an_agent_that_reads_only_steps():
+    golden = (GOLDEN_FILES / "policy-v2.json").read_bytes().strip()
+    assert OnnxDescription("mean").to_json() == golden
+    nodes = [helper.make_node("Neg", ["o"], ["mean"]), helper.make_node("Abs", ["o"], ["actions"])]
+    exported = model(nodes, [value("o", 2)], [value("actions", 2), value("mean", 2)])
+    shipped = release({"a.onnx": exported, "policy.json": golden})
+    assert load_policy(shipped)([1, 2]).tolist() == [-1, -2]
+    with pytest.raises(EdgePulseError, match="has format 2"):
+        MlpPolicy(shipped)  # which older agents choose for any policy.json
+    with pytest.raises(EdgePulseError, match="no output 'mean'"):
+        load_policy(release({"a.onnx": counter(1), "policy.json": golden}))

@@ -22,6 +22,8 @@ class ReadOptions:
     joints: tuple[str, ...] | None = None
     probes: Path | None = None
     probe_tolerance: float = 1e-3
+    action_output: str | None = None
+    allow_infinite: tuple[str, ...] = ("*",)  # in files; a Publisher decides for other tensors
 
     def __post_init__(self) -> None:
         if self.activation is not None:
@@ -31,11 +33,14 @@ class ReadOptions:
                 "--files ships bytes as they are; leave out --include, --exclude, --activation "
                 "and --normalizer"
             )
+        if self.action_output is not None and not self.files:
+            raise EdgePulseError("--action-output is for an ONNX model; pass --files with it")
 
 
 def add_read_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to ship").add_argument
     add("--files", action="store_true", help="a file or a folder, byte for byte")
+    add("--action-output", metavar="NAME", help="the ONNX model's output that is the action")
     add("--include", action="append", metavar="PATTERN", help="these tensors too; may be repeated")
     add("--exclude", action="append", metavar="PATTERN", help="not these; may be repeated")
     add("--activation", metavar="NAME", help=f"if the file does not say: {ACTIVATION_NAMES}")
@@ -73,4 +78,6 @@ def read_options_from(args: argparse.Namespace) -> ReadOptions:
         joints=joint_names(args.joints),
         probes=args.probes,
         probe_tolerance=args.probe_tolerance,
+        action_output=getattr(args, "action_output", None),
+        allow_infinite=tuple(getattr(args, "allow_infinite", ["*"]) or ()),
     )

@@ -10,6 +10,7 @@ from edge_pulse.bundle.policy import POLICY_FILE, Linear, PolicyDescription
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.checkpoints.contents import Actor, NotACheckpointError, reading
+from edge_pulse_cloud.checkpoints.folder_checks import checked_files
 from edge_pulse_cloud.checkpoints.folders import read_files
 from edge_pulse_cloud.checkpoints.formats import open_contents
 from edge_pulse_cloud.checkpoints.options import ReadOptions
@@ -36,7 +37,8 @@ def read_checkpoint(path: Path, options: ReadOptions = _DEFAULTS) -> Checkpoint:
         size = sum(map(len, files.values()))
         count = "1 file" if len(files) == 1 else f"{len(files)} files"
         note = f"took {count} with {size:,} bytes from {path}"
-        return Checkpoint({}, files, {}, _gates(options, None), [note])
+        gates = _gates(options, None)
+        return Checkpoint({}, checked_files(path, files, options, gates), {}, gates, [note])
 
     with reading(path), ExitStack() as open_files:
         contents = open_contents(path, options, open_files)
