@@ -47,8 +47,9 @@ def load_policy(release: Release) -> Policy:
         description = parse_description(release.files[POLICY_FILE])
         if isinstance(description, OnnxDescription):
             return OnnxPolicy(release, description.action_output)
-        # A folder that is shipped as it is has its tensors in files.
-        return MlpPolicy(replace(release, weights=release.weights or named_tensors(release.files)))
+        if not release.weights:  # a folder that is shipped as it is has its tensors in files
+            release = replace(release, weights=named_tensors(release.files))
+        return MlpPolicy(release)
     if onnx_files(release.files):
         return OnnxPolicy(release)
     raise EdgePulseError(
