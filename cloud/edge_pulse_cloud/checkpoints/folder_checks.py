@@ -27,10 +27,10 @@ from edge_pulse.containers.split import named_tensors, tensors_in
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.checkpoints import torch_files
 from edge_pulse_cloud.checkpoints.archives import ZIP_MAGIC, Archive
-from edge_pulse_cloud.checkpoints.contents import Tensors, reading
+from edge_pulse_cloud.checkpoints.contents import Contents, Tensors, reading
 from edge_pulse_cloud.checkpoints.formats import open_contents
 from edge_pulse_cloud.checkpoints.options import ReadOptions
-from edge_pulse_cloud.checkpoints.selection import training_role
+from edge_pulse_cloud.checkpoints.selection import select
 
 _INNER_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin")
 
@@ -81,8 +81,8 @@ def _weights(folder: Path, file: str, files: Mapping[str, bytes]) -> Iterator[tu
     # What cannot be read as tensors is just bytes to ship.
     with suppress(EdgePulseError), reading(folder / file), ExitStack() as open_files:
         for tensors, is_graph in _archived(folder / file, files[file], open_files):
-            for name in tensors:
-                if training_role(name, tensors) or name.startswith("callbacks."):
+            for name in select(Contents("an archive", tensors), ReadOptions())[0]:
+                if name.startswith("callbacks."):  # Lightning's
                     continue
                 with suppress(EdgePulseError):  # as when it is sparse
                     if tensors[name].ndim or not is_graph:
