@@ -12,12 +12,13 @@ from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.catalogue import Catalogue
 from edge_pulse.catalogue.releases import Releases
 from edge_pulse.catalogue.rollouts import Rollouts
-from edge_pulse.catalogue.schema import ADD_ROLLBACKS, MIGRATE_ROLLBACKS
+from edge_pulse.catalogue.schema import ADD_BOOKMARKS, ADD_ROLLBACKS, MIGRATE_ROLLBACKS
 from edge_pulse.catalogue.versions import Content, Versions
 from edge_pulse.errors import EdgePulseError, StoreError
 from edge_pulse.protocol.publisher.plan import Assignment, Entry, Plan, Route
 
 MAX_ROLLBACKS = 100_000  # per channel
+MAX_BOOKMARKS = 64  # per channel
 
 # "channel" and "stable" have no name. "stable" is what the channel runs instead of its newest.
 Kind = Literal["device", "group", "channel", "canary", "stable"]
@@ -218,6 +219,19 @@ class Channel:
         entry_id = self.audit(who, "rollback", "", rollback.to_version, detail)
         self._db.run("INSERT INTO rollbacks VALUES (?, ?, ?, ?)", entry_id, self.name, *rollback)
         self._db.keep_last(MAX_ROLLBACKS, "rollbacks", "channel = ?", self.name)
+
+    def bookmark(self, folder: str) -> bytes:
+        """What `watch` last stored for a folder, or nothing."""
+        if not self._db.exists("sqlite_master WHERE name = 'bookmarks'"):
+            return b""
+        query = "SELECT CAST(data AS BLOB) FROM bookmarks WHERE channel = ? AND folder = ?"
+        return b"".join(self._db.column(bytes, query, self.name, folder))
+
+    def set_bookmark(self, folder: str, data: bytes) -> None:
+        with self._db.writing():
+            self._db.run(ADD_BOOKMARKS)
+            self._db.run("REPLACE INTO bookmarks VALUES (?, ?, ?)", self.name, folder, data)
+            self._db.keep_last(MAX_BOOKMARKS, "bookmarks", "channel = ?", self.name)
 
     def _migrate_rollbacks(self) -> None:
         self._db.run(ADD_ROLLBACKS)

@@ -74,12 +74,13 @@ class Releases:
             rows = self._rows()
             return (rows[-1].entry, self._content(rows, len(rows) - 1)) if rows else None
 
-    def contents(self) -> Iterator[tuple[Entry, TensorSet]]:
-        """Yield every release of the history, oldest first."""
+    def contents(self, after: int = 0) -> Iterator[tuple[Entry, TensorSet]]:
+        """Yield every release of the history above the version `after`, oldest first."""
         with self._db.reading():
             rows = self._rows()
             for index, row in enumerate(rows):
-                yield row.entry, self._content(rows, index)
+                if row.version > after:
+                    yield row.entry, self._content(rows, index)
 
     def add(self, build: Callable[[TensorSet], TensorSet], who: str = "") -> Entry:
         """Store `build(previous content)` as the next version."""

@@ -82,6 +82,9 @@ ADD_RETENTION = """CREATE TABLE IF NOT EXISTS retention (
 # Rollbacks of a whole channel, under the ids of their audit entries.
 ADD_ROLLBACKS = """CREATE TABLE IF NOT EXISTS rollbacks (id INTEGER PRIMARY KEY,
     channel TEXT NOT NULL, from_version INTEGER NOT NULL, to_version INTEGER NOT NULL)"""
+# How far `watch` has come in each folder, as JSON.
+ADD_BOOKMARKS = """CREATE TABLE IF NOT EXISTS bookmarks (
+    channel TEXT NOT NULL, folder TEXT NOT NULL, data BLOB NOT NULL, UNIQUE (channel, folder))"""
 
 # Release 0.1.0 records a rollback only in its audit entry, and may still do so in a shared folder.
 MIGRATE_ROLLBACKS = """

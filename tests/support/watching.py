@@ -2,21 +2,34 @@
 
 import logging
 import os
+from contextlib import contextmanager
 
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.channel import Channel
+from edge_pulse.names import DEFAULT_CHANNEL
 from edge_pulse_cloud.checkpoints import ReadOptions
 from edge_pulse_cloud.watch.folder import JobFolder
 from edge_pulse_cloud.watch.watcher import Watcher
 
 
+@contextmanager
+def job_in(folder, fleet, publisher, caplog):
+    with Catalogue.open(fleet) as catalogue:
+        yield Job(folder, publisher, Channel(catalogue, DEFAULT_CHANNEL), caplog)
+
+
 class Job:
-    def __init__(self, folder, publisher, caplog):
+    def __init__(self, folder, publisher, channel, caplog):
         self.folder, self.publisher, self._caplog = folder, publisher, caplog
+        self.channel = channel
         self._now_s = 1_700_000_000
 
     def watch(self, options=None, folder=None, start_over=False):
         options = options or ReadOptions()
         folder = folder or JobFolder(self.folder, None, options.files)
-        self._watcher = Watcher(folder, options, self.publisher, settle_s=1, start_over=start_over)
+        self._watcher = Watcher(
+            folder, options, self.publisher, self.channel, settle_s=1, start_over=start_over
+        )
         return self
 
     def write(self, name, data):

@@ -98,11 +98,14 @@ class Tensors(Mapping[str, Array]):
         self._loaded_bytes = 0
         self._loaders: dict[str, Loader] = {}
         self._stored_names: dict[str, str] = {}
-        self.optimiser: set[str] = set()  # known by their structure, whatever their names
+        self.roles: dict[str, str] = {}  # in training, where the file's structure shows it
 
-    def add(self, name: str, loader: Loader, stored_name: str | None = None) -> str:
-        """Return the name under which the tensor will be found."""
+    def add(
+        self, name: str, loader: Loader, stored_name: str | None = None, role: str | None = None
+    ) -> None:
         stored_name, name = stored_name or name, without_wrappers(name)
+        if role and (len(name) > MAX_NAME_BYTES or name in self._loaders):
+            return  # it would not ship anyway; Lightning's callbacks have paths for keys
         if len(name) > MAX_NAME_BYTES:
             raise EdgePulseError(f"the name {name!r:.80} is too long for a release; rename it")
         if len(self._loaders) >= _MAX_NAMES:
@@ -115,7 +118,8 @@ class Tensors(Mapping[str, Array]):
                 f"be published as {name!r}; rename one of them, or save only one"
             )
         self._loaders[name], self._stored_names[name] = loader, stored_name[:MAX_NAME_BYTES]
-        return name
+        if role:
+            self.roles[name] = role
 
     def __getitem__(self, name: str) -> Array:
         if name in self._loaded:

@@ -37,6 +37,11 @@ _MAX_INDEX_BYTES = 16 * 2**20
 _LFS_MAGIC = b"version https://git-lfs"
 _SHARD = re.compile(r".*-\d{5}-of-(?!00001)\d{5}\.\w+")
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "model_state")
+_STEP_KEYS = ("global_step", "step", "epoch")  # rl_games has only the last
+_PROGRESS = re.compile(
+    r"callbacks|loops|env_state|last_mean_rewards|best_(\w+_)?(score|loss|reward|return|metric)s?"
+)
+_CLEANRL_CRITIC = {f"fc{layer}.{kind}" for layer in (1, 2, 3) for kind in ("weight", "bias")}
 
 _DTYPES = DTYPES | {"BOOL": np.dtype(bool), "U8": np.dtype(np.uint8)}
 
@@ -126,9 +131,22 @@ def _from_torch(file: torch_files.TorchFile, path: Path, options: ReadOptions) -
         return rsl_rl.read_rsl_rl(file, layout, path, options.activation)
     top = file.root if isinstance(file.root, dict) else {}
     tensors = Tensors(path)
-    file.add_to(tensors, unwrap=next((key for key in _MODEL_KEYS if key in top), None))
-    step = top.get("global_step", top.get("step"))
+    model_key = next((key for key in _MODEL_KEYS if key in top), None)
+    file.add_to(tensors, unwrap=model_key, roles=_roles_in(file.root))
+    step = next((top[key] for key in _STEP_KEYS if key in top), None)
     return Contents("a torch checkpoint", tensors, metadata=step_metadata(step))
+
+
+def _roles_in(root: Any) -> dict[str, str]:
+    """The outermost keys that a trainer's layout shows to be for training alone."""
+    if isinstance(root, tuple | list) and root and all(isinstance(part, dict) for part in root):
+        # CleanRL's DDPG and TD3 save (actor, qf1, qf2), without names.
+        critics = (str(n) for n, part in enumerate(root) if part.keys() == _CLEANRL_CRITIC)
+        return dict.fromkeys(critics, "critic") if "fc_mu.weight" in root[0] else {}
+    keys = [key for key in root if isinstance(key, str)] if isinstance(root, dict) else []
+    if "pytorch-lightning_version" in keys and "state_dict" in keys:
+        return {key: "trainer's state" for key in keys if key != "state_dict"}
+    return dict.fromkeys(filter(_PROGRESS.fullmatch, keys), "trainer's state")
 
 
 def _weight_map(file: IO[bytes], head: bytes, path: Path) -> dict[str, str] | None:

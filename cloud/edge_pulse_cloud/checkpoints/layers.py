@@ -13,7 +13,7 @@ from edge_pulse.errors import EdgePulseError
 # Keyed by torch's class names in lower case, and by rsl_rl's names.
 _ACTIVATIONS: dict[str, tuple[Step, ...]] = {
     "celu": (policy.Elu(),),  # the same function at the default alpha
-    "crelu": (policy.Elu(),),  # rsl_rl's name for CELU
+    "crelu": (policy.Elu(),),  # as rsl_rl means it from version 2.2 on
     "elu": (policy.Elu(),),
     "gelu": (policy.Gelu(),),
     "hardtanh": (policy.Clip(-1.0, 1.0),),

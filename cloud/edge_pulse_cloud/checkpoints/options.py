@@ -33,7 +33,7 @@ class ReadOptions:
             )
 
 
-def add_read_arguments(parser: argparse.ArgumentParser) -> None:
+def add_read_arguments(parser: argparse.ArgumentParser, offer_probes: bool = True) -> None:
     add = parser.add_argument_group("what to ship").add_argument
     add("--files", action="store_true", help="a file or a folder, byte for byte")
     add("--include", action="append", metavar="PATTERN", help="these tensors too; may be repeated")
@@ -48,14 +48,18 @@ def add_read_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what robots check before they run it").add_argument
     add("--robot-id", metavar="NAME", help="the kind of robot that it was trained for")
     add("--joints", nargs="+", metavar="NAME", help="the joints, in the order of the actions")
-    add("--probes", type=Path, metavar="FILE", help="an npz with `observations` and `actions`")
-    add(
+    probes = add(
+        "--probes", type=Path, metavar="FILE", help="an npz with `observations` and `actions`"
+    )
+    tolerance = add(
         "--probe-tolerance",
         type=number(0),
         default=ReadOptions.probe_tolerance,
         metavar="E",
         help="how far a robot's action may be from a probe's (default: %(default)s)",
     )
+    if not offer_probes:  # still parsed, so that the command can say why it refuses them
+        probes.help = tolerance.help = argparse.SUPPRESS
 
 
 def _file_or_none(text: str) -> Path | str:

@@ -23,8 +23,8 @@ def array_of(value: Any) -> Array:
         raise ValueError("an array is missing")
     if value.name.endswith("_frombuffer"):
         data, dtype, shape, order = value.args[:4]
-        if order not in ("C", "F"):
-            raise UnreadableTensorError("has its axes in an unusual order")
+        if order == "K":  # a transposed array, such as SB3's images
+            return _numbers(data, dtype).reshape(shape).transpose(value.args[4])
     else:
         shape, dtype, is_fortran, data = value.state[-4:]
         order = "F" if is_fortran else "C"

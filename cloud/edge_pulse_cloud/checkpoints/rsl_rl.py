@@ -1,12 +1,12 @@
-"""Finds the actor in a checkpoint of rsl_rl, versions 1 to 5."""
+"""Finds the actor in a checkpoint of rsl_rl, versions 1 to 6."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from edge_pulse.bundle.policy import First, Linear, PolicyDescription, Standardize, Step
+from edge_pulse.bundle.policy import Clip, First, Linear, PolicyDescription, Standardize, Step
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.checkpoints.contents import (
@@ -16,6 +16,7 @@ from edge_pulse_cloud.checkpoints.contents import (
     step_metadata,
     without_wrappers,
 )
+from edge_pulse_cloud.checkpoints.isaac_lab import Settings, read_settings
 from edge_pulse_cloud.checkpoints.layers import (
     ACTIVATION_NAMES,
     CannotRunError,
@@ -25,15 +26,18 @@ from edge_pulse_cloud.checkpoints.layers import (
     sizes_of,
     tensors_named_by,
 )
-from edge_pulse_cloud.checkpoints.selection import training_role
+from edge_pulse_cloud.checkpoints.roles import training_roles
 from edge_pulse_cloud.checkpoints.torch_files import TorchFile
 
 _EPSILON = 1e-2  # of EmpiricalNormalization, which does not save it
 _NOISE = re.compile(r"(log_)?std|distribution\.(log_)?std_param")
-_TRAINING_ONLY = re.compile(r"(teacher|privileged|rnd|memory_[ct]|discriminator|amp|infos)[._]")
+_TRAINING_ONLY = re.compile(
+    r"(teacher|privileged|rnd|memory_[ct]|discriminator|amp|infos|return_normalizer)[._]"
+)
 _RECURRENT = re.compile(r"(memory_[as]|rnn)\.")
-_ACTIVATION = re.compile(r"""^ *activation: *["']?(\w+)""", re.MULTILINE)
-_MAX_CONFIGURATION_BYTES = 2**20
+_SINCE_VERSION_2 = re.compile(r"log_std|(actor_)?obs_norm|rnd_state_dict")
+_PLAIN_MODELS = (None, "ActorCritic", "StudentTeacher", "MLPModel")
+_STATE_DEPENDENT = "HeteroscedasticGaussianDistribution"
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,11 @@ class Layout:
     key: str
     mlp: str
     normalisers: tuple[str, ...]
+
+    @property
+    def sections(self) -> tuple[str, ...]:
+        """Where Isaac Lab's settings may describe the actor."""
+        return self.key.removesuffix("_state_dict"), "policy", "actor"
 
 
 # Version 1 has no normaliser, 2 keeps it beside the model and 3 inside it. From 4 on, the actor is
@@ -67,43 +76,78 @@ def layout_of(root: Any) -> Layout | None:
 def read_rsl_rl(file: TorchFile, layout: Layout, path: Path, activation: str | None) -> Contents:
     tensors = Tensors(path)
     file.add_to(tensors, unwrap=layout.key)
-    weights = {
-        name: tensors[name]
-        for name in tensors
-        if not training_role(name, tensors) and not _TRAINING_ONLY.match(name)
-    }
-    activation, notes = _activation_for(path, activation)
+    roles, modules = training_roles(tensors), _modules(file.root[layout.key])
+    weights = {n: tensors[n] for n in tensors if n not in roles and not _TRAINING_ONLY.match(n)}
+    settings = read_settings(path, layout.sections)
+    names = [*tensors, *(modules or ())]
+    may_be_version_1 = layout is _LAYOUTS[0] and not any(map(_SINCE_VERSION_2.match, names))
     try:
-        description = _describe(weights, layout, _modules(file.root[layout.key]), path, activation)
+        description = _describe(
+            weights,
+            layout,
+            modules,
+            settings,
+            lambda: _activation(path, activation, settings, may_be_version_1),
+        )
     except CannotRunError as reason:
         actor = Actor(weights, None, str(reason))
     else:
         needed = tensors_named_by(description.steps)
         actor = Actor({name: weights[name] for name in needed}, description)
-    metadata = step_metadata(file.root.get("iter"))
+    metadata, notes = step_metadata(file.root.get("iter")), _notes_on(settings, actor)
     return Contents("an rsl_rl checkpoint", tensors, actor, metadata, notes, ("activation",))
 
 
-def _activation_for(path: Path, given: str | None) -> tuple[str | None, tuple[str, ...]]:
-    """Isaac Lab saves the run's configuration beside its checkpoints."""
-    configuration = path.parent / "params" / "agent.yaml"
-    if not configuration.is_file():
-        return given, ()
-    with configuration.open(encoding="utf-8-sig", errors="replace") as file:
-        named = set(_ACTIVATION.findall(file.read(_MAX_CONFIGURATION_BYTES)))
-    if len(named) != 1:
-        return given, ()
-    name = named.pop()
-    try:
-        steps = activation_steps(name)
-    except CannotRunError:
-        return given, ()
-    if given and activation_steps(given) != steps:
-        raise EdgePulseError(
-            f"{configuration} says that the run used {name}, not {given}; leave out --activation, "
-            "or move the checkpoint away if it is of another run"
+def _notes_on(settings: Settings, actor: Actor) -> tuple[str, ...]:
+    notes = [f"activation {settings.activation} from {settings.path}"] * bool(settings.activation)
+    if settings.clip_actions:
+        rest = "" if actor.description else "; your runtime must apply it"
+        notes.append(f"clip_actions {settings.clip_actions:g} from {settings.path}{rest}")
+    if actor.description and _short(settings.model_class) not in _PLAIN_MODELS:
+        notes.append(
+            f"warning: the run used the class {settings.model_class}; if that does more than "
+            "rsl_rl's MLP, actions will differ, so check them with --probes"
         )
-    return name, (f"activation {name} from {configuration}",)
+    return tuple(notes)
+
+
+def _short(class_name: str | None) -> str | None:
+    return class_name and re.split("[.:]", class_name)[-1]
+
+
+def _activation(
+    path: Path, given: str | None, settings: Settings, may_be_version_1: bool
+) -> tuple[Step, ...]:
+    def meanings(name: str) -> set[tuple[Step, ...]]:
+        is_ambiguous = may_be_version_1 and re.sub("[-_ ]", "", name.lower()) == "crelu"
+        return {activation_steps(name), activation_steps("relu" if is_ambiguous else name)}
+
+    try:
+        stated = meanings(settings.activation) if settings.activation else set()
+    except CannotRunError as unknown:  # a fork's own name, for which the option may stand in
+        if given is None:
+            raise EdgePulseError(
+                f"in {settings.path}, {unknown}; if it equals one of them, pass --activation, "
+                "and else ship an ONNX export with --files"
+            ) from None
+        stated = set()
+    if not (given or stated):
+        raise EdgePulseError(
+            f"{path} does not say which activation it used; pass --activation with the one in the "
+            f"run's configuration ({ACTIVATION_NAMES})"
+        )
+    possible = meanings(given) & (stated or meanings(given)) if given else stated
+    if not possible:
+        raise EdgePulseError(
+            f"{settings.path} says that the run used {settings.activation}, not {given}; leave out "
+            "--activation, or move the checkpoint away if it is of another run"
+        )
+    if len(possible) > 1:
+        raise EdgePulseError(
+            f"crelu means ReLU in rsl_rl 1 and CELU from 2.2 on, and {path} does not show which "
+            "saved it; pass --activation relu for rsl_rl 1 (legged_gym), or else --activation celu"
+        )
+    return possible.pop()
 
 
 def _modules(state_dict: Any) -> set[str] | None:
@@ -118,11 +162,14 @@ def _describe(
     weights: Mapping[str, Array],
     layout: Layout,
     modules: set[str] | None,
-    path: Path,
-    activation: str | None,
+    settings: Settings,
+    activation: Callable[[], tuple[Step, ...]],  # asked for only if the actor can be run
 ) -> PolicyDescription:
     if any(map(_RECURRENT.match, weights)):
         raise CannotRunError("it is recurrent")
+    distribution = _short(settings.distribution_class)
+    if distribution not in (None, "GaussianDistribution", _STATE_DEPENDENT):
+        raise CannotRunError(f"its actions pass through a {distribution}")
     layers = linears_in(weights, layout.mlp)
     used = tensors_named_by(layers)
     normaliser = next((name for name in layout.normalisers if f"{name}._mean" in weights), None)
@@ -137,19 +184,26 @@ def _describe(
         if weights[mean].size != sizes[0]:
             raise CannotRunError("its normaliser and its first layer differ in size")
         before = [Standardize(mean, std, _EPSILON)]
-    actions = _action_size(weights, layout, modules, layers)
-    if activation is None:
+    elif settings.is_normalised:
         raise EdgePulseError(
-            f"{path} does not say which activation it used; pass --activation with the one in the "
-            f"run's configuration ({ACTIVATION_NAMES})"
+            f"{settings.path} says that the run normalised its observations, and the checkpoint "
+            "holds no normaliser; use the one that rsl_rl saved, or move it away if it is of "
+            "another run"
         )
-    after = [First(actions)] if actions != sizes[-1] else []
-    steps = (*before, *chained(layers, activation_steps(activation)), *after)
+    actions = _action_size(weights, layout, modules, layers, distribution)
+    after: list[Step] = [First(actions)] if actions != sizes[-1] else []
+    if limit := settings.clip_actions:  # as RslRlVecEnvWrapper.step does
+        after.append(Clip(-limit, limit))
+    steps = (*before, *chained(layers, activation()), *after)
     return PolicyDescription(sizes[0], actions, steps)
 
 
 def _action_size(
-    weights: Mapping[str, Array], layout: Layout, modules: set[str] | None, layers: list[Linear]
+    weights: Mapping[str, Array],
+    layout: Layout,
+    modules: set[str] | None,
+    layers: list[Linear],
+    distribution: str | None,
 ) -> int:
     outputs = len(weights[layers[-1].weight])
     has_noise = any(map(_NOISE.fullmatch, weights))
@@ -160,6 +214,6 @@ def _action_size(
     if has_noise or outputs % 2:
         raise CannotRunError("a module that the file does not name follows its last layer")
     # The last layer is unflattened into two rows. Until version 3 the first is always the mean.
-    if layout.key != "model_state_dict":
+    if layout.key != "model_state_dict" and distribution != _STATE_DEPENDENT:
         raise CannotRunError("it does not say whether its outputs are a Gaussian's or a Beta's")
     return outputs // 2

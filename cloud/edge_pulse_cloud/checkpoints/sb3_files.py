@@ -33,6 +33,7 @@ _MAX_BYTES = 256 * 2**20
 _NAMED = re.compile("vec_?norm", re.IGNORECASE)
 _NUMBERED = re.compile(r"(.*)_(\d+)_steps")
 _REMEDY = f"name it with --normalizer FILE, or pass --normalizer {NO_NORMALIZER} to do without"
+_GOAL_NOTE = "it is goal-conditioned (HER): give it the observation, followed by the desired goal"
 _HARMLESS_MISFIT = 0.1  # RMS, in standard deviations
 _MOST_COUNT_RATIO = 1.1
 
@@ -61,8 +62,9 @@ def read_sb3(archive: Archive, path: Path, options: ReadOptions) -> Contents:
         if name.endswith(".pth") and name != _POLICY:
             read_torch_bytes(archive.read(name), path).add_to(tensors, name.removesuffix("pth"))
     metadata = step_metadata(data.get("num_timesteps"))
+    notes = (note, _GOAL_NOTE) if policy.has_goal and actor.description else (note,)
     used = ("activation", "normalizer")
-    return Contents("a Stable-Baselines3 model", tensors, actor, metadata, (note,), used)
+    return Contents("a Stable-Baselines3 model", tensors, actor, metadata, notes, used)
 
 
 def _field(data: dict[str, Any], key: str) -> Any:
@@ -86,11 +88,24 @@ def _policy_in(data: dict[str, Any]) -> Sb3Policy:
         extractor=_class_name(extractor) if extractor else FLATTEN,
         squash_output=bool(settings.get("squash_output")),
         clip_mean=number_of(settings.get("clip_mean", Sb3Policy.clip_mean)),
+        observation_keys=_observation_keys(data),
     )
 
 
+def _observation_keys(data: dict[str, Any]) -> tuple[str, ...]:
+    space = _field(data, "observation_space")
+    parts = space.fields.get("spaces") if isinstance(space, Record) else None
+    if isinstance(parts, dict):
+        return tuple(key for key in parts if isinstance(key, str))
+    # SB3 1.0's HER shows the model a Box, and saves its own settings with it.
+    return ("observation", "desired_goal") if "goal_selection_strategy" in data else ()
+
+
 def _box(space: Any) -> dict[str, Any] | None:
-    return space.fields if isinstance(space, Record) and space.name.endswith(".Box") else None
+    """By its fields, since an environment may have a subclass of its own."""
+    return (
+        space.fields if isinstance(space, Record) and {"low", "high"} <= {*space.fields} else None
+    )
 
 
 def _class_name(value: Any) -> str:
@@ -138,7 +153,8 @@ def normaliser_for(
     path = Path(given).expanduser() if given else find_normaliser(model)
     if path is None and traces.was_normalised:
         raise IncompleteError(
-            f"{model} trained under VecNormalize, and its statistics are not beside it; {_REMEDY}"
+            f"{model} trained under VecNormalize, and its statistics are not beside it; {_REMEDY}, "
+            "as is right if it normalised only rewards"
         )
     if path is None and (other := _of_another_checkpoint(model)):
         raise IncompleteError(

@@ -27,7 +27,7 @@ _TD3 = "stable_baselines3.td3.policies.TD3Policy"  # DDPG's too
 FLATTEN = "stable_baselines3.common.torch_layers.FlattenExtractor"
 _TORCH_MODULE = re.compile(r"^torch\.nn\.modules\.\w+\.")
 _TRAINING_ONLY = re.compile(
-    r"(critic|\w+_target|value_net|mlp_extractor\.value_net|vf_features_extractor)\."
+    r"((lstm_)?critic|\w+_target|value_net|mlp_extractor\.value_net|vf_features_extractor)\."
 )
 _NOISE = re.compile(r"(actor\.)?(log_std|sde_features_extractor)\b")
 
@@ -53,10 +53,15 @@ class Sb3Policy:
     extractor: str = FLATTEN
     squash_output: bool = False  # for PPO and A2C; the others always squash
     clip_mean: float = 2.0  # for SAC with gSDE
+    observation_keys: tuple[str, ...] = ()  # if the environment's observations are a Dict
+
+    @property
+    def has_goal(self) -> bool:
+        return "desired_goal" in self.observation_keys
 
     @property
     def activation_name(self) -> str:
-        name = self.activation or ("tanh" if self.policy_class == _ON_POLICY else "relu")
+        name = self.activation or ("tanh" if "ActorCritic" in self.policy_class else "relu")
         return _TORCH_MODULE.sub("", name)
 
 
@@ -88,12 +93,22 @@ def _statistics(name: str, values: Array | Mapping[str, Array]) -> dict[str, Arr
 def _describe(
     weights: Mapping[str, Array], policy: Sb3Policy, normaliser: Normaliser | None
 ) -> PolicyDescription:
+    # SB3 1.0 joins the observation and the goal into a Box, but normalises them as a Dict.
+    is_normalised_by_key = normaliser is not None and isinstance(normaliser.mean, Mapping)
+    if policy.observation_keys and (policy.observation_shape is None or is_normalised_by_key):
+        start = "it is goal-conditioned, as for HER: " if policy.has_goal else ""
+        keys = ", ".join(policy.observation_keys)
+        raise CannotRunError(f"{start}its observations are a Dict ({keys:.200}), not one vector")
     if policy.observation_shape is None:
         raise CannotRunError("its observations are a Dict or discrete, not one vector")
     if policy.action_limits is None:
         raise CannotRunError("its actions are discrete")
-    if len(policy.observation_shape) > 2 or "Cnn" in policy.policy_class:
+    if "Cnn" in policy.policy_class:
         raise CannotRunError("it takes images")
+    if len(policy.observation_shape) > 2:
+        raise CannotRunError("its observations have more than two axes, as images do")
+    if "Recurrent" in policy.policy_class:
+        raise CannotRunError("it is recurrent")
     if policy.policy_class not in (_ON_POLICY, _SAC, _TD3):
         raise CannotRunError(f"its class is {policy.policy_class}, not the MlpPolicy of SB3")
     if policy.extractor != FLATTEN:
@@ -131,11 +146,17 @@ def _layers(weights: Mapping[str, Array], policy_class: str) -> list[Linear]:
 
 
 def _normalising(weights: Mapping[str, Array], normaliser: Normaliser, inputs: int) -> list[Step]:
-    size = weights["obs_mean"].size if "obs_mean" in weights else "a Dict of"
+    size = weights["obs_mean"].size if "obs_mean" in weights else 0
     if size != inputs:
+        cause = "it belongs to another model; name the right one with --normalizer"
+        if size and inputs % size == 0:
+            cause = (
+                f"if VecFrameStack stacks {inputs // size} normalised frames, pass --normalizer "
+                f"none, and normalise and stack them on the robot; otherwise {cause}"
+            )
         raise EdgePulseError(
-            f"the normaliser is for {size} observations and the policy takes {inputs}; it belongs "
-            "to another model, or frames are stacked after it; name the right one with --normalizer"
+            f"the normaliser is for {size or 'a Dict of'} observations and the policy takes "
+            f"{inputs}; {cause}"
         )
     normalize, clip = Normalize("obs_mean", "obs_var", float(normaliser.epsilon)), normaliser.clip
     return [normalize, Clip(-float(clip), float(clip))] if math.isfinite(clip) else [normalize]

@@ -7,28 +7,11 @@ from fnmatch import fnmatchcase
 
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.errors import EdgePulseError
-from edge_pulse_cloud.checkpoints.contents import Contents, Tensors
+from edge_pulse_cloud.checkpoints.contents import Contents
 from edge_pulse_cloud.checkpoints.options import ReadOptions
+from edge_pulse_cloud.checkpoints.roles import training_roles
 
-# Matched against whole parts of a name: `actor_critic` and attention's `value` must stay.
-_ROLES = {
-    "optimiser": r"(\w+_)?(optim|optimi[sz]ers?)(_\w+)?|opt_state|(lr_)?scheduler(_state\w*)?",
-    "critic": r"(target_)?(critics?\d*(_\w+)?|qf\d*(_target)?)|value_(net|head|function)",
-    "target network": r"actor_target|target_actor",
-    "random state": r"(\w+_)?(rng|random)_states?",
-}
 _MAX_GROUPS_SHOWN = 8
-
-
-def training_role(name: str, tensors: Tensors) -> str | None:
-    """What a tensor is for, if only training needs it."""
-    if name in tensors.optimiser:
-        return "optimiser"
-    parts = re.split("[./,]", name.lower())
-    for role, pattern in _ROLES.items():
-        if any(re.fullmatch(pattern, part) for part in parts):
-            return role
-    return None
 
 
 def select(contents: Contents, options: ReadOptions) -> tuple[list[str], list[str]]:
@@ -41,10 +24,11 @@ def select(contents: Contents, options: ReadOptions) -> tuple[list[str], list[st
                 raise EdgePulseError(
                     f"{option} {pattern!r} matches no tensor; there are {_listed(names, names)}"
                 )
+    roles = training_roles(tensors)
     taken: list[str] = []
     left_out: dict[str, list[str]] = defaultdict(list)
     for name in names:
-        reason = training_role(name, tensors)
+        reason = roles.get(name)
         if actor:
             reason = None if name in actor.weights else reason or "not needed to act"
         included = _match_length(name, options.include)

@@ -1,7 +1,7 @@
 """Reads what `torch.save` writes, in its zip and its older format."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -40,16 +40,24 @@ class TorchFile:
     root: Any
     storage: Callable[[str], bytes | memoryview]
 
-    def add_to(self, tensors: Tensors, prefix: str = "", unwrap: str | None = None) -> None:
-        """Name each tensor by its path of keys, less the first key if that is `unwrap`."""
+    def add_to(
+        self,
+        tensors: Tensors,
+        prefix: str = "",
+        unwrap: str | None = None,
+        roles: Mapping[str, str] | None = None,
+    ) -> None:
+        """Name each tensor by its path of keys, less the first key if that is `unwrap`.
+
+        `roles` names the first keys whose tensors only training needs.
+        """
         budget = iter(range(_MAX_VALUES))
         for keys, record, in_optimiser in _leaves(self.root, (), (), False, budget):
             shown = keys[1:] if len(keys) > 1 and keys[0] == unwrap else keys
             name = prefix + (".".join(map(without_wrappers, shown)) or "tensor")
             loader = partial(array_of, record) if is_array(record) else partial(self._load, record)
-            name = tensors.add(name, loader, prefix + ".".join(keys))
-            if in_optimiser:
-                tensors.optimiser.add(name)
+            role = "optimiser" if in_optimiser else roles.get(keys[0]) if roles else None
+            tensors.add(name, loader, prefix + ".".join(keys), role)
 
     def _load(self, record: Record) -> Array:
         builder, args = record.name.rpartition(".")[2], record.args

@@ -1,7 +1,7 @@
 """Publish each new checkpoint of a running job.
 
-It starts with the newest, goes by the number in the name, and never publishes backwards. It also
-answers the fleet's devices for as long as it runs.
+It starts with the newest, goes by training order, and never publishes backwards. It also answers
+the fleet's devices for as long as it runs.
 """
 
 import argparse
@@ -9,9 +9,12 @@ import time
 from pathlib import Path
 
 from edge_pulse import EdgePulseError
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.channel import Channel
 from edge_pulse.cli.options import broker_from, number
 from edge_pulse.cli.signals import stop_signals
 from edge_pulse.events import emit
+from edge_pulse.keys.folders import path_of
 from edge_pulse_cloud.checkpoints import add_read_arguments, read_options_from
 from edge_pulse_cloud.commands.options import (
     add_fleet_argument,
@@ -40,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--start-over", action="store_true", help="publish the newest, even if that is backwards")
     add_precision_arguments(parser)
-    add_read_arguments(parser)
+    add_read_arguments(parser, offer_probes=False)
     add_publisher_arguments(parser)
 
 
@@ -56,9 +59,11 @@ def run(args: argparse.Namespace) -> int:
     with (
         stop_signals() as stopping,
         publisher_from(args, broker_from(args), **precision) as publisher,
+        Catalogue.open(path_of(args.fleet)) as catalogue,
     ):
+        channel = Channel(catalogue, args.channel)
         watcher = Watcher(
-            folder, options, publisher, settle_s=args.settle, start_over=args.start_over
+            folder, options, publisher, channel, settle_s=args.settle, start_over=args.start_over
         )
         state = "" if folder.path.exists() else ", which does not exist yet"
         emit("watching", f"watching {folder.path}{state}; stop with Ctrl-C")

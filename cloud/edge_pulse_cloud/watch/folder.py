@@ -84,15 +84,27 @@ class JobFolder:
 
 
 def stamp_of(path: Path, companions: Iterable[Path] = ()) -> Stamp:
-    if path.is_dir():
-        paths = _files_in(path)
-    elif path.name.endswith(".index.json"):
-        paths = path.parent.glob(glob.escape(path.name.partition(".")[0]) + "*")
-    else:
-        paths = iter([path, path.with_name(path.name + ".data")])  # ONNX's external weights
-    own = _states_of(paths)
+    own = _states_of(_files_of(path))
     written_ns = max((modified_ns for _, _, modified_ns, _ in own), default=0)
     return Stamp(own | _states_of(companions), written_ns // 10**6)
+
+
+def hash_of(path: Path) -> str:
+    """Of the checkpoint's bytes, which stay the same whatever is chosen from them."""
+    hasher = blake3()
+    for file in sorted(filter(Path.is_file, _files_of(path))):
+        with file.open("rb") as stream:
+            while block := stream.read(2**20):
+                hasher.update(block)
+    return hasher.hexdigest(16)
+
+
+def _files_of(path: Path) -> Iterable[Path]:
+    if path.is_dir():
+        return _files_in(path)
+    if path.name.endswith(".index.json"):
+        return path.parent.glob(glob.escape(path.name.partition(".")[0]) + "*")
+    return [path, path.with_name(path.name + ".data")]  # ONNX's external weights
 
 
 def _states_of(paths: Iterable[Path]) -> frozenset[tuple[str, int, int, int]]:

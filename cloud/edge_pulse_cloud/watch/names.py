@@ -23,7 +23,13 @@ _NO_POLICY = re.compile(
     re.I,
 )
 _CRITIC = re.compile(r"(?<![a-z])(?<!actor.)(critic|q_?net|value)(?![a-z])", re.I)
-_NUMBER = re.compile(r"-*[0-9]+(?:\.[0-9]+)?")
+_NOT_FINITE = r"(?<![a-z])(?:inf|nan)(?![a-z])"
+_NUMBER = re.compile(rf"-*(?:[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?|{_NOT_FINITE})")
+_SCORE = re.compile(
+    r"(?:=|(?:rew|reward|return|score|loss|acc)[-_]?)-?[0-9]+(?:\.[0-9]|e-)[0-9]*(?:e[-+][0-9]+)?"
+)
+# rl_games prints a number or an array there: 1.98e-15, -inf, [512.3] or _512.3_.
+_REWARD = re.compile(r"((?:ep|frame)_?[0-9]+)_?rew(?:[-+_.e 0-9\[\]]|inf|nan)+(?=\.\w+$)")
 _STEP = re.compile(r"([0-9]+)_steps|(?:step|iter|iteration)s?[-_=]?([0-9]+)", re.I)
 
 METADATA_KEY = "watch"
@@ -31,17 +37,21 @@ METADATA_KEY = "watch"
 
 def series_of(name: str) -> str:
     """The name with `#` for each number, which the checkpoints of one job share."""
-    return _NUMBER.sub("#", name)
+    return _NUMBER.sub("#", _REWARD.sub(r"\1", name))
 
 
 def order_of(name: str) -> tuple[int, ...]:
-    """The name's numbers, as they come. A step goes first, since a loss may stand before it."""
+    """The name's numbers, as they come, less any score. A step goes first."""
     order = []
-    for part in name.split("/"):
+    for part in _SCORE.sub("", _REWARD.sub(r"\1", name)).split("/"):
         if step := _STEP.search(part):
             order.append(int(step[1] or step[2]))
-        order += map(int, re.findall("[0-9]+", part))
+        order += numbers_in(part)
     return tuple(order)
+
+
+def numbers_in(name: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall("[0-9]+", name)))
 
 
 def precedes(name: str, other: str) -> bool:
@@ -62,7 +72,7 @@ def is_something_else(name: str) -> bool:
 
 def without_number(file_name: str) -> str:
     """policy_100.onnx becomes policy.onnx, so that a robot finds each release in one place."""
-    path = PurePosixPath(file_name)
+    path = PurePosixPath(_REWARD.sub(r"\1", file_name))
     stem = re.sub(r"(^|[-_.=])[0-9]+(_steps)?$", "", path.stem)
     return (stem or "model") + path.suffix
 
@@ -75,7 +85,7 @@ class Order(Enum):
 
 
 class Position(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Each release's metadata holds it, so it survives any restart."""
+    """Each release's metadata holds it, and so does the folder's bookmark."""
 
     format: Literal[1]
     folder: str  # a hash of its path, since another folder holds another job
@@ -89,19 +99,24 @@ class Position(msgspec.Struct, frozen=True, omit_defaults=True):
             return Order.UNKNOWN
         return _compared(order_of(name), order_of(self.name))
 
-    def judge(self, name: str, written_ms: int, step: int | None, is_same_model: bool) -> Order:
-        """Place a checkpoint that has been read, against the last one published."""
+    def judge(self, name: str, step: int | None, is_same_model: bool, is_changed: bool) -> Order:
+        """Place a checkpoint that has been read, against the last one published.
+
+        Its time plays no part: copies, restores and other machines' clocks all change that.
+        """
         by_name = self.by_name(name)
         by_step = None if step is None or self.step is None else _compared(step, self.step)
         if by_name is Order.NEWER:
             return (self.other and by_step) or by_name
         if by_name is Order.OLDER or by_step is Order.OLDER:
             return Order.OLDER
-        by_time = _compared(written_ms, self.written_ms)
-        if by_name is Order.SAME or name == self.other:  # overwritten in place
-            return by_step if by_step is Order.NEWER else by_time
+        by_content = Order.NEWER if is_changed else Order.SAME
+        if name in (self.name, self.other):  # overwritten in place
+            return by_step if by_step is Order.NEWER else by_content
+        if by_name is Order.SAME:  # the names differ in a score alone
+            return by_step or _compared(numbers_in(name), numbers_in(self.name))
         if self._gives_way_to(name) and is_same_model:
-            return by_step or by_time
+            return by_step or by_content
         return by_step if by_step and is_same_model else Order.UNKNOWN
 
     def moved_to(self, name: str, written_ms: int, step: int | None) -> "Position":
@@ -114,7 +129,7 @@ class Position(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def _gives_way_to(self, name: str) -> bool:
         """Numbered checkpoints take over from one such as best.pt, which happened to come first."""
-        return bool(order_of(name)) and not order_of(self.name)
+        return bool(numbers_in(name)) and not numbers_in(self.name)
 
 
 def position_in(metadata: Mapping[str, Any]) -> Position | None:

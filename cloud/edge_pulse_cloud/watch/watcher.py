@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from edge_pulse import Publisher
-from edge_pulse.bundle.gates import GATES_FILE
+from edge_pulse.catalogue.channel import Channel
 from edge_pulse.errors import EdgePulseError, StoreError
 from edge_pulse.events import emit
 from edge_pulse_cloud.checkpoints import (
@@ -19,11 +19,13 @@ from edge_pulse_cloud.checkpoints import (
     ReadOptions,
     read_checkpoint,
 )
+from edge_pulse_cloud.checkpoints.isaac_lab import places_of_settings
 from edge_pulse_cloud.checkpoints.options import NO_NORMALIZER
 from edge_pulse_cloud.checkpoints.sb3_files import find_normaliser
-from edge_pulse_cloud.watch import names
-from edge_pulse_cloud.watch.folder import JobFolder, Stamp, stamp_of
-from edge_pulse_cloud.watch.names import Order, Position, position_in
+from edge_pulse_cloud.watch import bookmarks, names
+from edge_pulse_cloud.watch.bookmarks import Bookmark
+from edge_pulse_cloud.watch.folder import JobFolder, Stamp, hash_of, stamp_of
+from edge_pulse_cloud.watch.names import Order, Position
 
 RETRY_S = 5.0
 MISSING_FILES_S = 60.0  # how long a folder that lacks some of the last one's files may take
@@ -50,15 +52,14 @@ class Watcher:
         folder: JobFolder,
         options: ReadOptions,
         publisher: Publisher,
+        channel: Channel,
         *,
         settle_s: float,
         start_over: bool = False,
     ) -> None:
         self._folder, self._options, self._publisher = folder, options, publisher
-        self._settle_s = settle_s
-        latest = None if start_over else publisher.latest
-        self._position = position_in(latest.metadata) if latest else None
-        self._parts = {*latest.weights, *latest.files} - {GATES_FILE} if latest else set()
+        self._channel, self._settle_s, self._start_over = channel, settle_s, start_over
+        self._last: Bookmark | None = None
         self._identity = ""
         self._has_published = False
         self._ignored_series: set[str] = set()
@@ -66,6 +67,10 @@ class Watcher:
         self._backlog: set[str] | None = None  # what the folder held when it was first seen
         self._passed: set[str] = set()  # behind by name, so not looked at again
         self._failures_at_start: list[str] = []
+
+    @property
+    def _position(self) -> Position | None:
+        return self._last.position if self._last else None
 
     def poll(self, now_s: float, stopping: Callable[[], bool] = lambda: False) -> None:
         self._follow_folder()
@@ -97,10 +102,9 @@ class Watcher:
     def _follow_folder(self) -> None:
         """A link such as runs/latest may come to mean another job."""
         if (identity := self._folder.identity) != self._identity:
+            self._last = None if self._start_over else bookmarks.load(self._channel, identity)
             self._identity, self._backlog, self._entries = identity, None, {}
             self._passed, self._failures_at_start, self._has_published = set(), [], False
-            if self._position and self._position.folder != identity:
-                self._position, self._parts = None, set()
 
     def _in_order(self, paths: dict[str, Path]) -> list[str]:
         """The main series first. In it, what was there at the start goes from the newest down."""
@@ -109,7 +113,7 @@ class Watcher:
         followed = self._position and names.series_of(self._position.name)
 
         def rank(name: str) -> tuple[object, ...]:
-            series, order = names.series_of(name), names.order_of(name)
+            series, order = names.series_of(name), names.order_of(name) or names.numbers_in(name)
             is_old = name in (self._backlog or ()) and not self._has_published
             place = tuple(-number for number in order) if is_old else order
             is_best = "best" in name.lower()  # which may be far from the newest
@@ -128,8 +132,9 @@ class Watcher:
         is_named_like_one = path.is_dir() or path.suffix.lower() in names.MODEL_SUFFIXES
         try:
             checkpoint = self._read(path, is_patient=now_s - entry.seen_s < MISSING_FILES_S)
+            file_hash = hash_of(path)
             if self._stamp_of(path) == entry.stamp:
-                self._publish_if_newer(name, entry, checkpoint)
+                self._publish_if_newer(name, entry, checkpoint, file_hash)
         except (IncompleteError, StoreError, OSError, MemoryError) as error:
             entry.due_s = now_s + RETRY_S
             if isinstance(error, IncompleteError) and not is_named_like_one:
@@ -155,22 +160,28 @@ class Watcher:
             files[names.without_number(path.name)] = files.pop(path.name)
         elif is_patient and (unfinished := next(filter(names.is_temporary, files), None)):
             raise IncompleteError(f"it still holds {unfinished}")
-        elif is_patient and self._position and (missing := self._missing_from(files)):
+        elif is_patient and (missing := self._missing_from(files)):
             raise IncompleteError(f"it lacks {missing}, which the last checkpoint had")
         return replace(checkpoint, files=files)
 
     def _missing_from(self, files: dict[str, bytes]) -> str | None:
         present = set(map(names.series_of, files))
-        return min((n for n in self._parts if names.series_of(n) not in present), default=None)
+        parts = self._last.parts if self._last else ()
+        return min((n for n in parts if names.series_of(n) not in present), default=None)
 
-    def _publish_if_newer(self, name: str, entry: _Entry, checkpoint: Checkpoint) -> None:
+    def _publish_if_newer(
+        self, name: str, entry: _Entry, checkpoint: Checkpoint, file_hash: str
+    ) -> None:
         step, written_ms = checkpoint.metadata.get("step"), entry.stamp.written_ms
         step = step if isinstance(step, int) else None
-        parts = {*checkpoint.weights, *checkpoint.files}
-        if (last := self._position) is None:
+        parts = bookmarks.parts_of(checkpoint.weights, checkpoint.files)
+        fingerprints = {file_hash, bookmarks.fingerprint_of(checkpoint.weights, checkpoint.files)}
+        if self._last is None:
             position = Position(1, self._identity, name, written_ms, step)
         else:
-            order = last.judge(name, written_ms, step, is_same_model=parts <= self._parts)
+            last = self._last.position
+            is_changed = self._last.fingerprints.isdisjoint({*fingerprints, str(written_ms)})
+            order = last.judge(name, step, parts <= self._last.parts, is_changed)
             if order is not Order.NEWER:
                 self._report_skip(name, entry, last, order)
                 return
@@ -181,7 +192,9 @@ class Watcher:
             metadata={**checkpoint.metadata, **position.to_metadata()},
             gates=checkpoint.gates,
         )
-        self._position, self._parts, entry.said = position, parts, ""
+        self._last = Bookmark(1, position, receipt.version, parts, frozenset(fingerprints))
+        self._start_over, entry.said = False, ""
+        bookmarks.save(self._channel, self._last)
         if not self._has_published:
             self._has_published = True
             for note in checkpoint.notes:
@@ -195,14 +208,20 @@ class Watcher:
         )
 
     def _report_start(self, paths: dict[str, Path]) -> None:
-        last = self._position
-        if last is None:
+        if self._last is None:
             return
+        last, newest = self._last.position, self._channel.newest()
         orders = {last.by_name(name) for name in paths}
         if Order.OLDER in orders and not orders & {Order.NEWER, Order.SAME}:
             emit("checkpoint_skipped", _behind("every checkpoint here", last), logging.WARNING)
         else:
-            emit("watch_resumed", f"going on from {last.other or last.name}, which is published")
+            message = f"going on from {last.other or last.name}, which is published"
+            if newest and newest.origin > self._last.version:
+                message += (
+                    f"; version {newest.origin} came after it, and stays until there is a new "
+                    "checkpoint, or you pass --start-over"
+                )
+            emit("watch_resumed", message)
 
     def _pass(self, name: str, last: Position) -> None:
         self._passed.add(name)
@@ -212,7 +231,8 @@ class Watcher:
             emit("checkpoint_skipped", message or _behind(name, last), logging.WARNING)
 
     def _report_skip(self, name: str, entry: _Entry, last: Position, order: Order) -> None:
-        if order is Order.OLDER and last.by_name(name) is not Order.UNKNOWN:
+        is_known_old = name in (self._backlog or ()) and name != (last.other or last.name)
+        if order is Order.OLDER and last.by_name(name) is not Order.UNKNOWN and not is_known_old:
             self._say(name, entry, "checkpoint_skipped", _behind(name, last), logging.WARNING)
         elif order is Order.UNKNOWN and names.series_of(name) not in self._ignored_series:
             self._ignored_series.add(names.series_of(name))
@@ -248,8 +268,10 @@ def _behind(what: str, last: Position) -> str:
 
 def companions_of(path: Path, options: ReadOptions) -> list[Path]:
     """The files saved along with `path`. A replay buffer may come before the normaliser."""
-    if path.suffix.lower() != ".zip" or options.files:
+    if options.files:
         return []
+    if path.suffix.lower() != ".zip":
+        return places_of_settings(path)
     companions = [other for other in path.parent.glob("*.pkl") if _is_of_same_step(path, other)]
     with suppress(EdgePulseError):  # reading the zip reports it
         if normaliser := _normaliser_of(path, options):

@@ -160,5 +160,82 @@ def test_isaac_labs_configuration_gives_the_activation_and_refutes_another(saved
     with pytest.raises(EdgePulseError, match="used elu, not relu"):
         read_checkpoint(path, ReadOptions(activation="relu"))
     configuration.write_text("actor:\n  activation: elu\ncritic:\n  activation: tanh\n")
-    with pytest.raises(EdgePulseError, match="pass --activation"):
+    assert_acts_like(actor, read_checkpoint(path))
+
+
+def with_settings(path, text):
+    (path.parent / "params").mkdir(exist_ok=True)
+    data = text if isinstance(text, bytes) else text.encode()
+    (path.parent / "params" / "agent.yaml").write_bytes(data)
+    return path
+
+
+def test_crelu_is_asked_about_unless_the_file_shows_its_version(saved):
+    actor, norm, crelu = mlp(), Normaliser(), ReadOptions(activation="crelu")
+    for version in ("2", "3", "5"):
+        checkpoint = read_checkpoint(saved(LAYOUTS[version](actor, norm)), crelu)
+        assert_acts_like(nn.Sequential(norm, actor), checkpoint)
+    actor = nn.Sequential(*(nn.ReLU() if isinstance(m, nn.ELU) else m for m in actor))
+    path = saved(LAYOUTS["1"](actor, None))
+    with pytest.raises(EdgePulseError, match="--activation relu for rsl_rl 1"):
+        read_checkpoint(path, crelu)
+    with_settings(path, "policy:\n  activation: crelu\n")
+    with pytest.raises(EdgePulseError, match="--activation relu for rsl_rl 1"):
         read_checkpoint(path)
+    assert_acts_like(actor, read_checkpoint(path, ReadOptions(activation="relu")))
+    with pytest.raises(EdgePulseError, match="used crelu, not tanh"):
+        read_checkpoint(path, ReadOptions(activation="tanh"))
+
+
+@pytest.mark.parametrize(
+    ("written", "limit"),
+    [("0.05", 0.05), ("5e-2  # é", 0.05), ("1", 1), ("null", None), (".inf", None)],
+)
+def test_the_policy_clips_as_isaac_labs_settings_say(written, limit, saved, tmp_path):
+    actor = mlp()
+    actor[-1].weight.data *= 30
+    text = (
+        f"\ufeffclip_actions: {written}\r\npolicy: {{}}\r\nactor:\r\n  activation: elu\r\n"
+        "  hidden_dims: !!python/tuple [8, 8]\r\n  clip_actions: 0.01\r\n"
+        f"hook: !!python/object/apply:os.mkdir ['{tmp_path}/ran']\r\n"
+    )
+    path = with_settings(saved(LAYOUTS["5"](actor, nn.Identity())), text)
+    (link := tmp_path / "elsewhere" / "latest.pt").parent.mkdir()
+    link.symlink_to(path)
+    bound = limit or np.inf
+    for checkpoint in (read_checkpoint(path), read_checkpoint(link, ELU)):
+        assert_acts_like(lambda x: actor(x).clamp(-bound, bound), checkpoint)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_settings_name_the_distribution(saved):
+    actor = mlp(4, nn.Unflatten(-1, (2, 2)))
+    path = saved({"actor_state_dict": state(mlp=actor)})
+    text = "actor: {activation: elu, class_name: Mine, distribution_cfg: {class_name: %s}}"
+    checkpoint = read_checkpoint(with_settings(path, text % "HeteroscedasticGaussianDistribution"))
+    assert_acts_like(lambda x: actor(x)[:, 0], checkpoint)
+    assert any("warning: the run used the class Mine" in note for note in checkpoint.notes)
+    saved(LAYOUTS["5"](mlp(), nn.Identity()))
+    checkpoint = read_checkpoint(with_settings(path, text % "TanhGaussian"))
+    assert not checkpoint.files and "TanhGaussian" in checkpoint.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("clip_actions: 1".encode("utf-16"), "is not UTF-8"),
+        ("run_name: é".encode("latin-1"), "is not UTF-8"),
+        ("policy:\n\tactivation: elu", "is not valid YAML.*line 2"),
+        ("[" * 5000, "is not valid YAML"),
+        ("", "holds no settings"),
+        ("#" * 2**20 + "\n", "at most"),
+        ("clip_actions: true", "clip_actions"),
+        ("clip_actions: -1", "clip_actions"),
+        ("clip_actions: [1, 2]", "clip_actions"),
+        ("empirical_normalization: true", "holds no normaliser"),
+    ],
+    ids=range(10),
+)
+def test_unusable_settings_are_never_ignored(text, cause, saved):
+    with pytest.raises(EdgePulseError, match=rf"agent\.yaml .*{cause}"):
+        read_checkpoint(with_settings(saved(LAYOUTS["1"](mlp(), None)), text), ELU)

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
-from stable_baselines3 import A2C, DDPG, PPO, SAC, TD3
+from stable_baselines3 import A2C, DDPG, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.torch_layers import FlattenExtractor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 from edge_pulse import EdgePulseError
 from edge_pulse_cloud.checkpoints import IncompleteError, ReadOptions, read_checkpoint
@@ -162,6 +163,57 @@ def test_what_cannot_be_run_ships_as_plain_tensors_with_the_reason(settings, rea
     assert reason in checkpoint.notes[-1]
     assert "action_net.weight" in checkpoint.weights
     assert "value_net.weight" not in checkpoint.weights
+
+
+def test_a_goal_conditioned_model_is_named_as_one(tmp_path):
+    env = BitFlippingEnv(4, continuous=True)
+    model = SAC("MultiInputPolicy", env, buffer_size=16, replay_buffer_class=HerReplayBuffer)
+    model.save(tmp_path / "model.zip")
+    checkpoint = read_checkpoint(tmp_path / "model.zip")
+    assert not checkpoint.files
+    assert "goal-conditioned" in checkpoint.notes[-1] and "desired_goal" in checkpoint.notes[-1]
+
+
+def test_so_is_one_of_sb3_1_0_whose_space_is_a_box_and_whose_normaliser_a_dict(tmp_path):
+    model, path = model_of(SAC), tmp_path / "model.zip"
+    model.goal_selection_strategy = "future"  # as HER.save sets it
+    model.save(path)
+    assert any("goal-conditioned" in note for note in read_checkpoint(path).notes)
+    goal = Box(-1, 1, (2,))
+    space = Dict(observation=Box(-1, 1, (3,)), achieved_goal=goal, desired_goal=goal)
+    VecNormalize(DummyVecEnv([lambda: Task(space)])).save(tmp_path / "vecnormalize.pkl")
+    checkpoint = read_checkpoint(path)
+    assert not checkpoint.files and "goal-conditioned" in checkpoint.notes[-1]
+    assert "obs_mean.desired_goal" in checkpoint.weights
+
+
+def test_an_off_policy_model_of_images_is_not_called_damaged(tmp_path):
+    task = Task(Box(0, 255, (36, 36, 3), np.uint8))
+    model_of(SAC, task, "CnnPolicy").learn(2).save(tmp_path / "model.zip")
+    assert "images" in read_checkpoint(tmp_path / "model.zip").notes[-1]
+
+
+def test_frames_stacked_after_the_normaliser_get_their_own_remedy(tmp_path):
+    env = VecNormalize(DummyVecEnv([Task]))
+    PPO("MlpPolicy", VecFrameStack(env, 3)).save(tmp_path / "model.zip")
+    env.save(tmp_path / "vecnormalize.pkl")
+    with pytest.raises(EdgePulseError, match="stacks 3 normalised frames, pass --normalizer none"):
+        read_checkpoint(tmp_path / "model.zip")
+
+
+class Joints(Box):
+    pass
+
+
+def test_a_subclass_of_box_is_not_called_discrete(tmp_path):
+    model = model_of(PPO, Task(actions=Joints(LOW, HIGH)))
+    model.save(tmp_path / "model.zip")
+    assert_acts_like(model, read_checkpoint(tmp_path / "model.zip"))
+
+
+def test_the_default_activation_of_a_dict_policy_is_known(tmp_path):
+    model_of(PPO, Task(Dict(a=Box(0, 1, (2,)))), "MultiInputPolicy").save(tmp_path / "model.zip")
+    assert read_checkpoint(tmp_path / "model.zip", ReadOptions(activation="tanh")).weights
 
 
 def test_the_activation_option_names_a_custom_class_and_overrules_no_other(tmp_path):

@@ -14,7 +14,7 @@ from edge_pulse import EdgePulseError, Publisher, check_release
 from edge_pulse.bundle.gates import parse_gates
 from edge_pulse_cloud.sb3 import PublishCallback
 from edge_pulse_device.mlp import MlpPolicy
-from support.watching import Job
+from support.watching import job_in
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
 
@@ -187,8 +187,11 @@ def test_watch_never_ships_an_actor_without_its_own_normaliser(
 ):
     caplog.set_level(logging.INFO, "edge_pulse")
     model, scratch = make_model(), tmp_path / "scratch.zip"
-    with Publisher(fleet, no_broker) as publisher:
-        job = Job(tmp_path / "logs", publisher, caplog).watch()
+    with (
+        Publisher(fleet, no_broker) as publisher,
+        job_in(tmp_path / "logs", fleet, publisher, caplog) as job,
+    ):
+        job.watch()
         for step in (128, 256):
             model.learn(128, reset_num_timesteps=False).save(scratch)
             job.write(zip_name.format(step), scratch.read_bytes())

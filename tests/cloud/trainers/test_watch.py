@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,17 +13,23 @@ from safetensors.numpy import save
 from edge_pulse import Publisher, Subscriber
 from edge_pulse.cli.main import main
 from edge_pulse_cloud.checkpoints import ReadOptions
+from edge_pulse_cloud.watch import bookmarks
 from edge_pulse_cloud.watch.folder import JobFolder
 from edge_pulse_cloud.watch.names import Position, order_of, position_in, series_of
 from edge_pulse_cloud.watch.watcher import MISSING_FILES_S
-from support.watching import Job
+from support.watching import job_in
+
+GOLDEN = Path(__file__).parents[2] / "golden"
 
 
 @pytest.fixture
 def job(fleet, no_broker, tmp_path, caplog):
     caplog.set_level(logging.INFO, "edge_pulse")
-    with Publisher(fleet, no_broker) as publisher:
-        yield Job(tmp_path / "run [1] é", publisher, caplog)
+    with (
+        Publisher(fleet, no_broker) as publisher,
+        job_in(tmp_path / "run [1] é", fleet, publisher, caplog) as job,
+    ):
+        yield job
 
 
 def tensors(value):
@@ -72,6 +79,130 @@ def test_a_restart_neither_repeats_nor_goes_back(job):
     for step in (1100, 1200):
         job.write(f"model_{step}.safetensors", tensors(step))
     assert job.watch().run() == ["model_1200.safetensors"]
+
+
+def hotfix(job, value=-1.0):
+    return job.publisher.publish({"w": np.full(64, value, np.float32)}).version
+
+
+@pytest.mark.parametrize("name", ["model_5.safetensors", "latest.safetensors"])
+@pytest.mark.parametrize("then", ["nothing", "rollback", "long history", "another folder"])
+def test_a_restart_leaves_a_hotfix_until_there_is_a_new_checkpoint(job, fleet, name, then):
+    job.write(name, tensors(5))
+    assert job.watch().run() == [name]
+    hotfix(job)
+    if then == "rollback":
+        assert main(["rollback", "--fleet", str(fleet)]) == 0
+    elif then == "long history":
+        job.channel.releases.retain(1, None)
+        for value in range(4):
+            hotfix(job, value)
+        assert job.channel.releases.oldest().version > 1
+    elif then == "another folder":
+        job.write("fix/model_1.safetensors", tensors(1))
+        assert job.watch(folder=JobFolder(job.folder / "fix", None, False)).run()
+        (job.folder / "fix" / "model_1.safetensors").unlink()
+    job.write(name, tensors(5))  # as a sync does: the same bytes, with a later time
+    assert job.watch().run() == []
+    assert "stays until there is a new checkpoint" in job.said("watch_resumed")[-1]
+    job.write(name.replace("5", "6"), tensors(6))
+    assert job.run() == [name.replace("5", "6")]
+
+
+@pytest.mark.parametrize("stored", [0.1, np.float16(0.1)], ids=["exact", "rounded"])
+def test_a_position_that_only_the_history_holds_is_found_and_then_outlives_it(job, stored):
+    path = job.write("latest.safetensors", tensors(0.1))
+    folder, written_ms = (
+        JobFolder(job.folder, None, False).identity,
+        int(path.stat().st_mtime * 1e3),
+    )
+    position = {"format": 1, "folder": folder, "name": path.name, "written_ms": written_ms}
+    job.publisher.publish({"w": np.full(64, stored, np.float32)}, metadata={"watch": position})
+    hotfix(job)
+    assert job.watch().run() == []
+    job.channel.releases.retain(1, None)
+    for value in range(4):
+        hotfix(job, value)
+    assert job.watch().run() == []
+    job.write(path.name, tensors(0.2))
+    assert job.run() == [path.name]
+
+
+def test_an_earlier_release_that_is_published_again_does_not_turn_watch_back(job):
+    job.write("model_1.safetensors", tensors(1))
+    job.watch().run()
+    good = job.publisher.latest
+    job.write("model_2.safetensors", tensors(2))
+    assert job.run() == ["model_2.safetensors"]
+    job.publisher.publish(good.weights, metadata=good.metadata)
+    assert job.watch().run() == []
+
+
+def test_a_files_time_decides_nothing(job):
+    path = job.write("latest.safetensors", tensors(1))
+    assert job.watch().run() == [path.name]
+    job.write(path.name, save({"w": np.ones(64, np.float32)}, {"saved": "again"}))
+    assert job.run() == []
+    os.utime(job.write(path.name, tensors(2)), (1, 1))
+    assert job.run() == [path.name]
+    os.utime(job.write("model_3.safetensors", tensors(3)), (0, 0))
+    assert job.run() == ["model_3.safetensors"]
+
+
+def rl_games(epoch, tmp_path):
+    model = {"a2c_network.mu.weight": torch.full((2, 4), float(epoch))}
+    torch.save({"model": model, "epoch": epoch, "frame": 64 * epoch}, tmp_path / "scratch")
+    return (tmp_path / "scratch").read_bytes()
+
+
+RL_GAMES = [
+    ("last_Go2_ep_50_rew_-inf.pth", 50),
+    ("last_Go2_ep_100_rew_3.5.pth", 100),
+    ("last_Go2_ep_200_rew_1.98e-15.pth", 200),
+    ("last_Go2_ep_300_rew_nan.pth", 300),
+    ("last_Go2_ep_400_rew_[512.3].pth", 400),
+    ("last_Go2_ep_500_rew__-1.e-05  2._.pth", 500),
+]
+
+
+@pytest.mark.parametrize("options", [None, FILES])
+def test_every_later_epoch_of_rl_games_is_published(job, tmp_path, options):
+    job.watch(options)
+    for name, epoch in RL_GAMES:
+        os.utime(job.write(name, rl_games(epoch, tmp_path)), (1000 - epoch, 1000 - epoch))
+        assert job.run() == [name]
+    assert job.complaints() == []
+    assert list(job.publisher.latest.files) == ["last_Go2_ep.pth"] * bool(options)
+
+
+def test_rl_games_other_files_go_by_the_epoch_inside(job, tmp_path):
+    for name, epoch in [*RL_GAMES[:5], ("Go2.pth", 120)]:
+        job.write(name, rl_games(epoch, tmp_path))
+    assert job.watch().run() == ["last_Go2_ep_400_rew_[512.3].pth"]
+    for name, epoch, is_published in (
+        ("last_Go2_ep_400_rew_512.3.pth", 400, False),
+        ("Go2.pth", 410, True),
+        ("last_Go2ep420rew[5.].pth", 420, True),
+        ("last_Go2_frame_27520_rew__7.5_.pth", 430, True),
+    ):
+        job.write(name, rl_games(epoch, tmp_path))
+        assert job.run() == [name] * is_published, name
+    assert job.watch().run() == job.complaints() == []
+
+
+def test_a_falling_loss_in_the_name_is_not_taken_for_the_order(job, tmp_path):
+    job.watch()
+    for epoch, loss in enumerate(("0.9", "0.5", "1e-05")):
+        job.write(f"val_loss={loss}.ckpt", rl_games(epoch, tmp_path))
+        assert job.run() == [f"val_loss={loss}.ckpt"]
+
+
+def test_a_checkpoint_is_tried_again_once_its_settings_are_corrected(job, tmp_path):
+    job.write("params/agent.yaml", "policy: {activation: elu}".encode("utf-16"))
+    job.write("model_1.pt", rsl_rl(1, tmp_path))
+    assert job.watch().run() == []
+    job.write("params/agent.yaml", b"policy: {activation: elu}")
+    assert job.run() == ["model_1.pt"]
 
 
 def test_another_folder_is_another_job_even_behind_a_link(job, tmp_path):
@@ -207,6 +338,8 @@ def test_a_numbered_file_keeps_one_name_on_the_robot(job):
         ("checkpoint-500", "checkpoint-1000"),
         ("last_Ant_ep_50_rew_-3.25.pth", "last_Ant_ep_100_rew_12.pth"),
         ("loss=0.9-step=90.ckpt", "loss=0.12-step=100.ckpt"),
+        ("val_loss=0.9-epoch=3.ckpt", "val_loss=1e-05-epoch=4.ckpt"),
+        ("epoch=3-val_loss=nan.ckpt", "epoch=4-val_loss=0.5.ckpt"),
         ("2026-01-09_10-00/model_900.pt", "2026-01-10_08-00/model_0.pt"),
     ],
 )
@@ -219,6 +352,22 @@ def test_a_stored_position_stays_readable():
     stored = {"format": 1, "folder": "0a1b2c3d", "name": "model_9.pt", "written_ms": 5, "step": 9}
     assert position_in({"watch": stored}) == Position(1, "0a1b2c3d", "model_9.pt", 5, 9)
     assert position_in({"watch": "a user's own"}) is position_in({}) is None
+
+
+def test_a_stored_bookmark_stays_readable_and_a_damaged_one_stops_nothing(job):
+    job.channel.set_bookmark("0a1b2c3d", (GOLDEN / "bookmark-v1.json").read_bytes())
+    bookmark = bookmarks.load(job.channel, "0a1b2c3d")
+    assert (bookmark.position.name, bookmark.version, bookmark.parts) == ("model_9.pt", 7, {"w"})
+    job.channel.set_bookmark("0a1b2c3d", b"{")
+    assert bookmarks.load(job.channel, "0a1b2c3d") is None
+
+
+def test_probes_are_not_offered_and_are_refused_with_the_cause(fleet, no_broker, capsys):
+    with pytest.raises(SystemExit):
+        main(["watch", "--help"])
+    assert "--probe" not in capsys.readouterr().out
+    assert main(["watch", "x", "--fleet", str(fleet), "--broker", no_broker, "--probes", "p"]) == 1
+    assert "fits only one checkpoint" in capsys.readouterr().err
 
 
 def test_a_pattern_outside_the_folder_is_refused(fleet, no_broker, tmp_path, capsys):

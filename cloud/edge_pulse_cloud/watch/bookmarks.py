@@ -1,0 +1,76 @@
+"""Remembers what watch last published from a folder, whatever the channel has had since."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Literal
+
+import msgspec
+import numpy as np
+from blake3 import blake3
+
+from edge_pulse.bundle.gates import GATES_FILE
+from edge_pulse.bundle.release import Release, unpack
+from edge_pulse.catalogue.channel import Channel
+from edge_pulse.codec.dtypes import Array
+from edge_pulse.errors import EdgePulseError, StoreError
+from edge_pulse_cloud.watch.names import Order, Position, position_in
+
+
+class Bookmark(msgspec.Struct, frozen=True):
+    format: Literal[1]
+    position: Position
+    version: int
+    parts: frozenset[str]  # the names of its tensors and files
+    fingerprints: frozenset[str]  # a checkpoint that has any of them is the same one
+
+
+def fingerprint_of(weights: Mapping[str, Array], files: Mapping[str, bytes]) -> str:
+    hasher = blake3()
+    for name in sorted(weights):
+        hasher.update(np.ascontiguousarray(weights[name]).tobytes())
+    for name in sorted(files.keys() - {GATES_FILE}):
+        hasher.update(files[name])
+    return hasher.hexdigest(16)
+
+
+def load(channel: Channel, folder: str) -> Bookmark | None:
+    stored = None
+    with suppress(msgspec.DecodeError):  # there is none, or it is damaged
+        stored = msgspec.json.decode(channel.bookmark(folder), type=Bookmark)
+    # Release 0.1.0 stores no bookmarks, and a crash may come between a release and its bookmark.
+    found = stored
+    with suppress(EdgePulseError):  # damaged history must not stop new releases
+        for entry, content in channel.releases.contents(after=stored.version if stored else 0):
+            release = unpack(entry.version, content)
+            position = position_in(release.metadata)
+            if position and position.folder == folder and not _is_a_copy(position, stored):
+                found = _bookmark_of(release, position)
+    if found and found is not stored:
+        save(channel, found)
+    return found
+
+
+def save(channel: Channel, bookmark: Bookmark) -> None:
+    with suppress(StoreError):  # as on a full disk; the release itself still holds the position
+        channel.set_bookmark(bookmark.position.folder, msgspec.json.encode(bookmark))
+
+
+def parts_of(weights: Iterable[str], files: Iterable[str]) -> frozenset[str]:
+    return frozenset({*weights, *files} - {GATES_FILE})
+
+
+def _is_a_copy(position: Position, stored: Bookmark | None) -> bool:
+    """An operator may publish an earlier release again, along with its metadata."""
+    if stored is None:
+        return False
+    last = stored.position
+    is_earlier = position.step is not None and position.step < (last.step or 0)
+    by_name = last.by_name(position.name)
+    return position == last or by_name is Order.OLDER or (is_earlier and by_name is not Order.NEWER)
+
+
+def _bookmark_of(release: Release, position: Position) -> Bookmark:
+    # The release may be a rounded copy, so an unchanged time also stands for the same file.
+    fingerprints = {fingerprint_of(release.weights, release.files), str(position.written_ms)}
+    parts = parts_of(release.weights, release.files)
+    return Bookmark(1, position, release.version, parts, frozenset(fingerprints))
