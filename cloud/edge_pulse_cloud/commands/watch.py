@@ -1,7 +1,8 @@
 """Publish each new checkpoint of a running job.
 
 It starts with the newest, goes by training order, and never publishes backwards. It also answers
-the fleet's devices for as long as it runs.
+the fleet's devices for as long as it runs. One file of probes fits only one checkpoint, so it
+refuses `--probes` and ignores `--probe-tolerance`.
 """
 
 import argparse

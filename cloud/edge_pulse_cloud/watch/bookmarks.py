@@ -13,7 +13,7 @@ from edge_pulse.bundle.release import Release, unpack
 from edge_pulse.catalogue.channel import Channel
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.errors import EdgePulseError, StoreError
-from edge_pulse_cloud.watch.names import Order, Position, position_in
+from edge_pulse_cloud.watch.names import Order, Position, numbers_in, position_in
 
 
 class Bookmark(msgspec.Struct, frozen=True):
@@ -21,7 +21,18 @@ class Bookmark(msgspec.Struct, frozen=True):
     position: Position
     version: int
     parts: frozenset[str]  # the names of its tensors and files
-    fingerprints: frozenset[str]  # a checkpoint that has any of them is the same one
+    fingerprints: frozenset[str]  # of its content and, unless found in the history, of its bytes
+
+    def is_of(self, fingerprints: frozenset[str], now: Position) -> bool:
+        """Whether a checkpoint is the published one. `now` is the position that it would have."""
+        if self.fingerprints & fingerprints:
+            return True
+        # A release alone cannot show a change, since it may be a rounded copy.
+        last = self.position
+        if len(self.fingerprints) > 1 or now.name != (last.other or last.name):
+            return False
+        is_same_step = now.step is not None and now.step == last.step
+        return is_same_step or bool(numbers_in(now.name)) or now.written_ms == last.written_ms
 
 
 def fingerprint_of(weights: Mapping[str, Array], files: Mapping[str, bytes]) -> str:
@@ -70,7 +81,6 @@ def _is_a_copy(position: Position, stored: Bookmark | None) -> bool:
 
 
 def _bookmark_of(release: Release, position: Position) -> Bookmark:
-    # The release may be a rounded copy, so an unchanged time also stands for the same file.
-    fingerprints = {fingerprint_of(release.weights, release.files), str(position.written_ms)}
+    fingerprints = {fingerprint_of(release.weights, release.files)}
     parts = parts_of(release.weights, release.files)
     return Bookmark(1, position, release.version, parts, frozenset(fingerprints))

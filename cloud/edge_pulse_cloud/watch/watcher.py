@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
+
 from edge_pulse import Publisher
 from edge_pulse.catalogue.channel import Channel
 from edge_pulse.errors import EdgePulseError, StoreError
@@ -175,12 +177,14 @@ class Watcher:
         step, written_ms = checkpoint.metadata.get("step"), entry.stamp.written_ms
         step = step if isinstance(step, int) else None
         parts = bookmarks.parts_of(checkpoint.weights, checkpoint.files)
-        fingerprints = {file_hash, bookmarks.fingerprint_of(checkpoint.weights, checkpoint.files)}
-        if self._last is None:
-            position = Position(1, self._identity, name, written_ms, step)
-        else:
+        content_hash = bookmarks.fingerprint_of(checkpoint.weights, checkpoint.files)
+        fingerprints = frozenset({content_hash, f"file {file_hash}"})
+        position = Position(1, self._identity, name, written_ms, step)
+        if self._last is not None:
             last = self._last.position
-            is_changed = self._last.fingerprints.isdisjoint({*fingerprints, str(written_ms)})
+            is_changed = not self._last.is_of(fingerprints, position)
+            if not is_changed and fingerprints != self._last.fingerprints:
+                self._remember(msgspec.structs.replace(self._last, fingerprints=fingerprints))
             order = last.judge(name, step, parts <= self._last.parts, is_changed)
             if order is not Order.NEWER:
                 self._report_skip(name, entry, last, order)
@@ -192,9 +196,8 @@ class Watcher:
             metadata={**checkpoint.metadata, **position.to_metadata()},
             gates=checkpoint.gates,
         )
-        self._last = Bookmark(1, position, receipt.version, parts, frozenset(fingerprints))
+        self._remember(Bookmark(1, position, receipt.version, parts, fingerprints))
         self._start_over, entry.said = False, ""
-        bookmarks.save(self._channel, self._last)
         if not self._has_published:
             self._has_published = True
             for note in checkpoint.notes:
@@ -206,6 +209,10 @@ class Watcher:
             version=receipt.version,
             bytes=receipt.patch_bytes,
         )
+
+    def _remember(self, bookmark: Bookmark) -> None:
+        self._last = bookmark
+        bookmarks.save(self._channel, bookmark)
 
     def _report_start(self, paths: dict[str, Path]) -> None:
         if self._last is None:

@@ -128,6 +128,16 @@ def test_a_position_that_only_the_history_holds_is_found_and_then_outlives_it(jo
     assert job.run() == [path.name]
 
 
+def test_a_rounded_release_of_an_older_watch_is_not_repeated_for_a_touched_file(job):
+    path = job.write("model_5.safetensors", tensors(0.1))
+    position = Position(1, JobFolder(job.folder, None, False).identity, path.name, written_ms=1)
+    job.publisher.publish({"w": np.full(64, 0.1, np.float16)}, metadata=position.to_metadata())
+    hotfix(job)
+    assert job.watch().run() == []
+    job.write(path.name, tensors(0.2))
+    assert job.run() == [path.name]
+
+
 def test_an_earlier_release_that_is_published_again_does_not_turn_watch_back(job):
     job.write("model_1.safetensors", tensors(1))
     job.watch().run()
@@ -365,7 +375,7 @@ def test_a_stored_bookmark_stays_readable_and_a_damaged_one_stops_nothing(job):
 def test_probes_are_not_offered_and_are_refused_with_the_cause(fleet, no_broker, capsys):
     with pytest.raises(SystemExit):
         main(["watch", "--help"])
-    assert "--probe" not in capsys.readouterr().out
+    assert "--probes FILE" not in capsys.readouterr().out
     assert main(["watch", "x", "--fleet", str(fleet), "--broker", no_broker, "--probes", "p"]) == 1
     assert "fits only one checkpoint" in capsys.readouterr().err
 
