@@ -74,12 +74,13 @@ class Releases:
             rows = self._rows()
             return (rows[-1].entry, self._content(rows, len(rows) - 1)) if rows else None
 
-    def contents(self) -> Iterator[tuple[Entry, TensorSet]]:
-        """Yield every release of the history, oldest first."""
+    def contents(self, after: int = 0) -> Iterator[tuple[Entry, TensorSet]]:
+        """Yield every release of the history above the version `after`, oldest first."""
         with self._db.reading():
             rows = self._rows()
             for index, row in enumerate(rows):
-                yield row.entry, self._content(rows, index)
+                if row.version > after:
+                    yield row.entry, self._content(rows, index)
 
     def add(self, build: Callable[[TensorSet], TensorSet], who: str = "") -> Entry:
         """Store `build(previous content)` as the next version."""
@@ -103,6 +104,10 @@ class Releases:
             snapshot = self._db.unlocked((NO_BASE, digest), lambda: self._snapshot_of(digest))
             self._add_blob(content.origin, "kept", snapshot)
         self._versions.note_kept(content, was_stable)
+
+    def verify(self, digest: bytes) -> None:
+        """Raises StoreError unless this content can be rebuilt, as it must be to be served."""
+        self._tensors(digest)
 
     def route(self, base: bytes, version: int) -> Route | None:
         with self._db.reading():

@@ -22,6 +22,8 @@ class ReadOptions:
     joints: tuple[str, ...] | None = None
     probes: Path | None = None
     probe_tolerance: float = 1e-3
+    action_output: str | None = None
+    allow_infinite: tuple[str, ...] = ("*",)  # in files; a Publisher decides for other tensors
 
     def __post_init__(self) -> None:
         if self.activation is not None:
@@ -31,11 +33,14 @@ class ReadOptions:
                 "--files ships bytes as they are; leave out --include, --exclude, --activation "
                 "and --normalizer"
             )
+        if self.action_output is not None and not self.files:
+            raise EdgePulseError("--action-output is for an ONNX model; pass --files with it")
 
 
-def add_read_arguments(parser: argparse.ArgumentParser) -> None:
+def add_read_arguments(parser: argparse.ArgumentParser, offer_probes: bool = True) -> None:
     add = parser.add_argument_group("what to ship").add_argument
     add("--files", action="store_true", help="a file or a folder, byte for byte")
+    add("--action-output", metavar="NAME", help="the ONNX model's output that is the action")
     add("--include", action="append", metavar="PATTERN", help="these tensors too; may be repeated")
     add("--exclude", action="append", metavar="PATTERN", help="not these; may be repeated")
     add("--activation", metavar="NAME", help=f"if the file does not say: {ACTIVATION_NAMES}")
@@ -48,14 +53,18 @@ def add_read_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what robots check before they run it").add_argument
     add("--robot-id", metavar="NAME", help="the kind of robot that it was trained for")
     add("--joints", nargs="+", metavar="NAME", help="the joints, in the order of the actions")
-    add("--probes", type=Path, metavar="FILE", help="an npz with `observations` and `actions`")
-    add(
+    probes = add(
+        "--probes", type=Path, metavar="FILE", help="an npz with `observations` and `actions`"
+    )
+    tolerance = add(
         "--probe-tolerance",
         type=number(0),
         default=ReadOptions.probe_tolerance,
         metavar="E",
         help="how far a robot's action may be from a probe's (default: %(default)s)",
     )
+    if not offer_probes:  # still parsed, so that the command can say why it refuses them
+        probes.help = tolerance.help = argparse.SUPPRESS
 
 
 def _file_or_none(text: str) -> Path | str:
@@ -73,4 +82,6 @@ def read_options_from(args: argparse.Namespace) -> ReadOptions:
         joints=joint_names(args.joints),
         probes=args.probes,
         probe_tolerance=args.probe_tolerance,
+        action_output=getattr(args, "action_output", None),
+        allow_infinite=tuple(getattr(args, "allow_infinite", ["*"]) or ()),
     )
