@@ -161,7 +161,9 @@ def trials(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seed", type=int, default=200, help="0 and 100 were used to choose the rule")
+    parser.add_argument(
+        "--seed", type=int, default=200, help="0 and 100 were used to choose the rule"
+    )
     parser.add_argument("--probation", type=float, default=PROBATION_S, metavar="SECONDS")
     parser.add_argument("--tasks", nargs="+", default=TASKS)
     parser.add_argument("--cache", type=Path, help="a folder in which to keep the trained policies")
