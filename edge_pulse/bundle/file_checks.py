@@ -1,4 +1,4 @@
-"""What no release may hold among its files, whichever program is to read them."""
+"""What no release should hold among its files, whichever program is to read them."""
 
 from collections.abc import Mapping
 
@@ -16,8 +16,8 @@ def check_files(files: Mapping[str, bytes]) -> None:
     for name, data in files.items():
         if holds_private_key(data):
             raise EdgePulseError(
-                f"{name} holds a private key, which must not go out to the fleet, so nothing was "
-                "published; keep keys outside what you publish"
+                f"{name} holds a private key, which must not go out to the fleet; keep keys "
+                "outside what you publish"
             )
     if GATES_FILE in files:
         parse_gates(files[GATES_FILE])

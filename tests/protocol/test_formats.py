@@ -28,14 +28,18 @@ from edge_pulse.protocol.messages import (
 )
 from edge_pulse.protocol.reports import (
     Answer,
+    CalledBody,
     EpisodeTotals,
     Farewell,
     Rejection,
     Report,
     ReportBody,
+    call_to,
 )
 from edge_pulse.protocol.wire import Wire
 from edge_pulse.subscribing.spool import Spool
+from edge_pulse.subscribing.state_store import Decisions
+from edge_pulse.trust.credentials import unpack
 from support.paths import GOLDEN_FILES
 
 PUBLISHER = load_publisher(GOLDEN_FILES / "folders-v1/fleet")
@@ -43,6 +47,10 @@ DEVICE = load_device(GOLDEN_FILES / "folders-v1/device")
 BYTES = {
     kind: bytes.fromhex(text)
     for kind, text in json.loads((GOLDEN_FILES / "messages-v1.json").read_text()).items()
+}
+CALLS = {
+    kind: bytes.fromhex(text)
+    for kind, text in json.loads((GOLDEN_FILES / "calls-v1.json").read_text()).items()
 }
 TRANSFER = Transfer(b"0123456789ab", BYTES["head"], b"", 69, 64)
 MESSAGES = {
@@ -151,6 +159,21 @@ def test_format_1_vitals_are_read_and_are_hidden_on_an_encrypted_fleet():
     assert wire(PUBLISHER).open_report_body(report) == BODY
     assert wire(DEVICE).seal_report_body(BODY) == BYTES["vitals"]
     assert b"fell" not in BYTES["vitals"]
+
+
+def test_a_call_and_what_it_adds_to_a_report_keep_format_1():
+    called = CalledBody(**msgspec.structs.asdict(BODY), download=(16_384, 150_000))
+    assert wire(PUBLISHER).seal(call_to("golden", 4)) == CALLS["call"]
+    assert wire(DEVICE).seal_report_body(called) == CALLS["called body"]
+    report = msgspec.structs.replace(MESSAGES["report"], body=CALLS["called body"])
+    assert wire(PUBLISHER).open_called_body(report) == called
+    assert wire(PUBLISHER).open_report_body(report) == BODY  # as a reader that knows no calls
+
+
+def test_stored_decisions_are_read_with_and_without_unheard_rejections():
+    first, last = Rejection(1, b"one", "fell"), Rejection(2, b"two", "hung")
+    assert unpack(Decisions, CALLS["released verdicts"]) == Decisions(last_rejection=last)
+    assert unpack(Decisions, CALLS["verdicts"]) == Decisions(last_rejection=last, unheard=(first,))
 
 
 @pytest.mark.parametrize("mean", [float("nan"), float("inf")])

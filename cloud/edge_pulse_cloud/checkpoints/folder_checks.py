@@ -28,7 +28,7 @@ from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.checkpoints import torch_files
 from edge_pulse_cloud.checkpoints.archives import ZIP_MAGIC, Archive
 from edge_pulse_cloud.checkpoints.contents import Contents, Tensors, reading
-from edge_pulse_cloud.checkpoints.formats import open_contents
+from edge_pulse_cloud.checkpoints.formats import open_contents, roles_in
 from edge_pulse_cloud.checkpoints.options import ReadOptions
 from edge_pulse_cloud.checkpoints.selection import select
 
@@ -82,8 +82,6 @@ def _weights(folder: Path, file: str, files: Mapping[str, bytes]) -> Iterator[tu
     with suppress(EdgePulseError), reading(folder / file), ExitStack() as open_files:
         for tensors, is_graph in _archived(folder / file, files[file], open_files):
             for name in select(Contents("an archive", tensors), ReadOptions())[0]:
-                if name.startswith("callbacks."):  # Lightning's
-                    continue
                 with suppress(EdgePulseError):  # as when it is sparse
                     if tensors[name].ndim or not is_graph:
                         yield name, tensors[name]
@@ -97,7 +95,8 @@ def _archived(
     torch's are read as views, since the rest of a storage may be unset memory.
     """
     if torch_files.LEGACY_MAGIC in data[:32]:
-        torch_files.read_torch_bytes(data, path).add_to(tensors := Tensors(path))
+        file = torch_files.read_torch_bytes(data, path)
+        file.add_to(tensors := Tensors(path), roles=roles_in(file.root))
         yield tensors, False
     if not data.startswith(ZIP_MAGIC):
         return
@@ -108,7 +107,8 @@ def _archived(
         if entry.partition("/")[2] in ("data.pkl", "constants.pkl"):
             root = Unpickler(archive.read(entry)).load()
             storage = cache(partial(_storage, archive, entry.removesuffix(".pkl")))
-            torch_files.TorchFile(root, storage).add_to(tensors := Tensors(path), "", "state_dict")
+            file = torch_files.TorchFile(root, storage)
+            file.add_to(tensors := Tensors(path), "", "state_dict", roles_in(root))
             yield tensors, entry.endswith("constants.pkl")
         elif entry.endswith(_INNER_SUFFIXES) and not is_inner:  # as Stable-Baselines3 saves
             yield from _archived(path, archive.read(entry), open_files, is_inner=True)

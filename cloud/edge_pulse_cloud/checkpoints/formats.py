@@ -132,12 +132,12 @@ def _from_torch(file: torch_files.TorchFile, path: Path, options: ReadOptions) -
     top = file.root if isinstance(file.root, dict) else {}
     tensors = Tensors(path)
     model_key = next((key for key in _MODEL_KEYS if key in top), None)
-    file.add_to(tensors, unwrap=model_key, roles=_roles_in(file.root))
+    file.add_to(tensors, unwrap=model_key, roles=roles_in(file.root))
     step = next((top[key] for key in _STEP_KEYS if key in top), None)
     return Contents("a torch checkpoint", tensors, metadata=step_metadata(step))
 
 
-def _roles_in(root: Any) -> dict[str, str]:
+def roles_in(root: Any) -> dict[str, str]:
     """The outermost keys that a trainer's layout shows to be for training alone."""
     if isinstance(root, tuple | list) and root and all(isinstance(part, dict) for part in root):
         # CleanRL's DDPG and TD3 save (actor, qf1, qf2), without names.

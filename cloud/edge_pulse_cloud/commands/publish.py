@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--require",
         type=str.lower,
         choices=("online", "all"),
-        help=f"exit with {_NOT_DELIVERED} unless every online robot, or every robot, ends up running "
+        help=f"exit with {_NOT_DELIVERED} unless every online robot, or every robot, comes to run "
         "it; pinned ones do not count, and at least one must run it",
     )
     add_read_arguments(parser)
@@ -109,9 +109,9 @@ def _summary(delivery: Delivery) -> list[str]:
     for name, state in delivery.states.items():
         groups[state, delivery.reasons.get(name, "")].append(name)
     lines = [f"not delivered: {delivery.problem}"] if delivery.problem else []
-    for state, reason in sorted(groups, key=lambda group: list(_LABELS).index(group[0])):
-        names = groups[state, reason]
-        line = f"{_LABELS[state]} ({len(names):,}): {some_names(names, _MOST_NAMES)}"
+    for kind, reason in sorted(groups, key=lambda group: list(_LABELS).index(group[0])):
+        names = groups[kind, reason]
+        line = f"{_LABELS[kind]} ({len(names):,}): {some_names(names, _MOST_NAMES)}"
         lines.append(f"{line}: {reason}" if reason else line)
     if not groups:
         lines.append("no robot follows this channel yet; see `edge-pulse enroll`")

@@ -177,12 +177,11 @@ def _presence(row: LastReport, now: float, is_served: bool) -> Presence:
 def _judged(device: Device, row: LastReport, epoch: int) -> Device:
     wanted = device.target.tag if device.target else None
     is_behind = wanted is not None and (device.running is None or device.running.tag != wanted)
+    rejected = device.rejection.release if device.rejection else None
     # Without an active release, it has not shown that it got over its rejection.
-    is_rejecting = (
-        device.rejection is not None
-        and device.rejection.release.tag == wanted
-        and (is_behind or device.active is None)
-    )
+    is_rejecting = bool(rejected and rejected.tag == wanted and (is_behind or not device.active))
+    if rejected and not rejected.tag:  # it could not store that version
+        is_rejecting = is_behind and row.active_version < rejected.version
     found: dict[Problem, bool] = {
         "rejected": is_rejecting,
         "offline": device.presence == "offline",

@@ -60,7 +60,7 @@ class ForkCheck:
         asked = SystemRandom().sample(names, min(len(names), _MOST_ASKED))
         wire = Wire(self._fleet, channel, self._publisher.signing_key, SystemRandom())
         with closing(_Listener(endpoint, partial(self._hear, wire))) as probe:
-            if any(finding.status == "failure" for finding in probe.log_in()):
+            if probe.log_in().status == "failure":
                 return
             probe.subscribe(topics.head)
             probe.subscribe(topics.from_any_device)

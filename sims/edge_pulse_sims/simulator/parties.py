@@ -150,7 +150,7 @@ class SimulatedPublisher(_Party):
         if not self.is_running or self._is_closing:
             return None
         try:
-            entry = self._core.add(pack(weights, {}, {}))
+            entry = self.core.add(pack(weights, {}, {}))
         except StoreError as error:
             self._referee.noticed(self.name, Notice("store_error", str(error)))
             return None
@@ -165,7 +165,7 @@ class SimulatedPublisher(_Party):
     def close(self, timeout_s: float = WAIT_S) -> None:
         if self.is_running and not self._is_closing:
             self._is_closing = True
-            self._core.begin_leaving(self._now, timeout_s)
+            self.core.begin_leaving(self._now, timeout_s)
             self._turn()
 
     def kill(self) -> None:
@@ -176,7 +176,7 @@ class SimulatedPublisher(_Party):
     def _exit(self) -> None:
         super().kill()
         self._is_closing = False
-        self._core.close()
+        self.core.close()
         self._referee.exited(self.folder, self.name)
         self.folder.changed()
 
@@ -187,7 +187,7 @@ class SimulatedPublisher(_Party):
             self._clock.after(at, self._turn)
 
     def _boot(self) -> None:
-        self._core = PublisherCore(
+        self.core = PublisherCore(
             self._now,
             self.folder.path,
             DEFAULT_CHANNEL,
@@ -202,7 +202,7 @@ class SimulatedPublisher(_Party):
         self._referee.started(self.folder, self.name)
 
     def _work(self) -> float:
-        core, link = self._core, self.link
+        core, link = self.core, self.link
         is_late = self._now >= core.give_up_at and not core.waits
         if is_late:
             self._perform([*core.give_up()])

@@ -3,6 +3,7 @@
 import datetime
 import json
 import logging
+import re
 import textwrap
 import warnings
 
@@ -16,15 +17,16 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 from onnx import TensorProto, helper
 from safetensors.numpy import save
 
-from edge_pulse import EdgePulseError, Gates, Publisher
+from edge_pulse import Gates, Publisher
 from edge_pulse.bundle.policy import First, Linear, PolicyDescription
 from edge_pulse.cli.main import main
 from edge_pulse_cloud.checkpoints import ReadOptions
 from edge_pulse_device.policies import load_policy
+from support.events import events_in
 from support.exports import EXPORTERS, consecutive_policies, exported
 from support.onnx_models import counter, model, tensor, value
 from support.paths import GOLDEN_FILES
-from support.watching import Job
+from support.watching import job_in
 
 BOM = b"\xef\xbb\xbf"
 POLICY = PolicyDescription(3, 2, (Linear("w"),)).to_json()
@@ -238,20 +240,28 @@ def test_certificates_and_public_keys_still_ship(refusal):
         ({"tls/a.pem": memoryview(PEM)}, r"tls/a\.pem holds a private key"),
     ],
 )
-def test_the_library_stores_no_key_and_nothing_that_all_agents_reject(files, message, publisher):
-    with pytest.raises(EdgePulseError, match=message):
-        publisher.publish({}, files=files)
-    assert publisher.latest is None
+def test_the_library_warns_of_a_key_and_of_what_all_agents_reject(
+    files, message, publisher, caplog
+):
+    assert publisher.publish({}, files=files).version == 1
+    [warning] = events_in(caplog, "suspect_files")
+    assert re.search(message, warning.getMessage())
 
 
-def test_the_library_still_ships_what_an_own_runtime_may_want(publisher):
+def test_the_library_still_ships_what_an_own_runtime_may_want(publisher, caplog):
     files = {"policy.json": b'{"gain": 3}', "policy.onnx": counter(np.inf)}
     assert publisher.publish({}, files=files).version == 1
+    assert not events_in(caplog, "suspect_files")
 
 
-def test_watch_skips_a_bad_folder_and_goes_on(publisher, tmp_path, caplog):
+@pytest.fixture
+def job(fleet, publisher, tmp_path, caplog):
     caplog.set_level(logging.INFO, "edge_pulse")
-    job = Job(tmp_path / "run", publisher, caplog)
+    with job_in(tmp_path / "run", fleet, publisher, caplog) as made:
+        yield made
+
+
+def test_watch_skips_a_bad_folder_and_goes_on(publisher, job):
     job.watch(ReadOptions(files=True, action_output="actions", allow_infinite=()))
     job.write("step_1/policy.onnx", counter(np.inf))
     assert job.run() == []
