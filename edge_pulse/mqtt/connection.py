@@ -109,6 +109,13 @@ class Connection:
         with self._changed:
             return self._session is self._worker_session is not None and self._has_sent_all()
 
+    def take_refusal(self) -> str | None:
+        """Return why the broker's limits kept a message back, if they did since the last call."""
+        session, refusal = self._session, None
+        if session:
+            refusal, session.refusal = session.refusal, None
+        return refusal
+
     def deliver(self, machine: Machine, timeout_s: float) -> None:
         """Wait until something happens, and tell `machine` of it."""
         with self._changed:

@@ -130,6 +130,7 @@ class Session:
         self._retained_id: int | None = None  # of a paced message that is not yet acknowledged
         self._receipts: set[int] = set()  # requests whose answer stands for an acknowledgement
         self._told: set[str] = set()
+        self.refusal: str | None = None  # why the last message that was left unsent had to be
 
         client = self.client = _Client(
             CallbackAPIVersion.VERSION2,
@@ -213,6 +214,7 @@ class Session:
     def _publish(self, message: Publish) -> None:
         if cause := self.limits.forbids_message(message.topic, message.payload):
             self._tell_of_limit("a message", cause)
+            self.refusal = f"cannot send a message to {self._endpoint.name}: {cause}"
             self._on_acknowledged()  # nothing is left to wait for
             return
         if not self._unacknowledged:

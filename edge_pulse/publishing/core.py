@@ -117,6 +117,10 @@ class PublisherCore:
             self._delivered_version = max(self._delivered_version, delivery.version)
         return delivery
 
+    def abandon_waits(self, problem: str) -> None:
+        for wait in list(self.waits):
+            wait.call.problem = problem
+
     def serve(self, now: float) -> Service | None:
         """Return the service, unless another process holds the lease."""
         if self._retention and now >= self._retain_at:
@@ -170,7 +174,7 @@ class PublisherCore:
                     wait.receive(now, self._last_head)
                 actions += wait.poll(now, room - _sent(actions))
             elif problem and not (wait.has_begun and now < self._lost_at + _RECONNECT_S):
-                wait.call.problem, wait.call.is_over = problem, True
+                wait.call.problem = problem
         if self.service:
             actions += self.service.poll(now, room - _sent(actions))
         for wait in waits:

@@ -258,6 +258,8 @@ class Publisher:
         else:
             due_in_s = core.deadline(time.monotonic(), connection.room) - time.monotonic()
             connection.deliver(core, min(due_in_s, POLL_S))
+            if refusal := connection.take_refusal():
+                core.abandon_waits(refusal)
             link = connection.room, connection.is_flushed, connection.problem
             connection.perform(core.poll(time.monotonic(), *link))
 

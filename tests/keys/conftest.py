@@ -74,7 +74,9 @@ class Site:
         self.recorder = exits.enter_context(closing(Recorder(broker.port)))
 
     def publisher(self, folder=None):
-        return self._exits.enter_context(Publisher(folder or self._fleet, self._broker.url))
+        publisher = Publisher(folder or self._fleet, self._broker.url)
+        self._exits.callback(publisher.close, timeout=0)
+        return publisher
 
     def device(self, folder):
         return self._exits.enter_context(Subscriber(folder, self._broker.url, report_every_s=0.5))
@@ -91,6 +93,6 @@ class Site:
 @pytest.fixture
 def site(fleet, broker, monkeypatch):
     # Tests wait for what they need.
-    monkeypatch.setattr("edge_pulse.publishing.publisher.LINGER_S", 0.0)
+    monkeypatch.setattr("edge_pulse.publishing.core.LINGER_S", 0.0)
     with ExitStack() as exits:
         yield Site(fleet, broker, exits)

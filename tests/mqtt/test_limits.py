@@ -94,7 +94,8 @@ def test_the_packet_limit_is_kept_to_the_byte(mosquitto, caplog):
 def test_a_packet_over_the_limit_names_a_chunk_size_that_works(mosquitto, fleet, enroll, caplog):
     with StrictMqtt(mosquitto.port, MaximumPacketSize=9216) as strict:
         with Subscriber(enroll("leg"), strict.url), Publisher(fleet, strict.url) as publisher:
-            publisher.publish(model(20_000))
+            receipt = publisher.publish(model(20_000))
+            assert "--chunk-bytes" in publisher.wait(receipt).problem
             (error,) = wait_until(lambda: events_in(caplog, "broker_limit"))
         advised = int(re.search(r"--chunk-bytes (\d+)", error.message)[1])
         deliver(fleet, enroll("arm"), strict.url, chunk_bytes=advised)

@@ -63,6 +63,7 @@ class _Device:
     body: ReportBody = field(default_factory=ReportBody)
     rejection: Rejection | None = None
     download: tuple[int, int] = (0, 0)
+    fetched: tuple[bytes, int] = (b"", -1)  # a transfer, and the last chunk that it has asked for
     offline_at: float = inf
     stalled_at: float = inf
 
@@ -88,9 +89,12 @@ class RollCall:
         self._calls: deque[str] = deque()
         self._call_at, self._called_at, self._idle_since = -inf, inf, inf
         self._echoed_version = 0
-        self._logged: dict[str, str] = {}
         self.problem: str | None = None
-        self.is_over = False
+        self._is_answered = False
+
+    @property
+    def is_over(self) -> bool:
+        return self._is_answered or self.problem is not None
 
     @property
     def delivery(self) -> Delivery:
@@ -131,7 +135,11 @@ class RollCall:
                 device.offline_at = min(device.offline_at, now + _RETURN_S)
             return
         is_last = isinstance(message, Report) and message.is_last
-        is_further = isinstance(message, Fetch) or bool(body and body.download > device.download)
+        is_further = bool(body and body.download > device.download)
+        if isinstance(message, Fetch):
+            fetched = message.id, max(message.indexes, default=0)
+            if is_further := fetched[0] != device.fetched[0] or fetched > device.fetched:
+                device.fetched = fetched
         if is_further or not device.is_heard:
             device.stalled_at = now + _STALLED_S
         device.is_heard = device.is_listed = True
@@ -163,7 +171,7 @@ class RollCall:
         )
         if not awaited and not has_arrived and now >= self._idle_since + _ECHO_S:
             self.problem = self._no_echo
-        self.is_over = bool(self.problem or (has_arrived and not awaited))
+        self._is_answered = has_arrived and not awaited
         return actions
 
     def note_sending(self, now: float, is_idle: bool) -> None:

@@ -20,7 +20,7 @@ def publish(fleet, no_broker, capsys):
         arguments = [path, *options, "--fleet", fleet, "--broker", broker]
         assert main(["publish", *map(str, arguments)]) == 0
         out = capsys.readouterr().out
-        assert "edge-pulse serve" in out
+        assert "edge-pulse serve" in out or "running it" in out
         return int(re.search(r"published version \d+ .*: ([\d,]+) bytes", out)[1].replace(",", ""))
 
     return run

@@ -1,7 +1,6 @@
 """What devices tell a publisher that waits, on slow links and in simulated time."""
 
 from dataclasses import replace
-from math import inf
 
 import pytest
 
@@ -14,7 +13,7 @@ from edge_pulse_sims.simulator.workload import Training
 from edge_pulse_sims.simulator.world import World
 from support.fleet_status import reported
 
-WIFI, NARROW = replace(PROFILES["wifi"], mean_s_between_cuts=inf), PROFILES["narrowband"]
+WIFI, NARROW = PROFILES["wifi"], PROFILES["narrowband"]
 
 
 def closed(world, **options):
@@ -63,6 +62,13 @@ def test_close_outlasts_a_cut_but_not_a_robot_that_is_gone(world):
     assert world.clock.now < 90
 
 
+def test_close_gives_up_on_a_robot_that_asks_and_gets_no_further(world):
+    world.add_device(WIFI).link.drop = lambda topic, _: "/chunk/" in topic
+    world.publisher.publish(Training(0, 50_000, 1).update())
+    assert closed(world).states == {"robot-1": "pending"}
+    assert world.clock.now < 130
+
+
 def test_close_keeps_its_bound(world):
     world.add_device(WIFI, max_bytes_per_s=1000)
     world.publisher.publish(Training(0, 50_000, 1).update())
@@ -70,7 +76,8 @@ def test_close_keeps_its_bound(world):
     assert world.clock.now < 31
 
 
-def test_a_robot_answers_within_a_second_however_often_it_is_asked(world):
+def test_a_robot_answers_within_a_second_however_often_it_is_asked(world, monkeypatch):
+    monkeypatch.setattr("edge_pulse_sims.simulator.parties._MOST_UPTIME_S", 0)  # one machine
     device, training = world.add_device(WIFI), Training(0, 1000, 1)
     for _ in range(10):
         world.publisher.start()
