@@ -56,6 +56,7 @@ class CalledBody(ReportBody, frozen=True):
     """What a device adds while a publisher waits for it."""
 
     download: tuple[Count, Count] = (0, 0)  # the bytes that it has of a transfer, and its size
+    is_offered: bool = False  # what it holds has passed its check, whatever it rejected before
 
 
 class Report(Struct, frozen=True, array_like=True):

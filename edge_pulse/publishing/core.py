@@ -100,6 +100,11 @@ class PublisherCore:
     def needs_broker(self) -> bool:
         return bool(self.service or self.waits)
 
+    @property
+    def stays_for_devices(self) -> bool:
+        """Whether `leave` waits. A wait that a signal handler has interrupted does not count."""
+        return self._closing_wait is not None
+
     def begin_wait(
         self, now: float, version: int, digest: bytes, until_running: bool = False
     ) -> DeliveryWait:

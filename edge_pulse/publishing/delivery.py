@@ -50,6 +50,7 @@ class DeliveryWait:
             *release,
             enrolled_names(folder),
             unknown_s=_NEWCOMER_S if is_informed else _SLOWEST_ANSWER_S,
+            knows_losses=is_informed,
             until_running=until_running,
             no_echo=_NOT_ANNOUNCED if listened_s is None else NO_ECHO,
         )

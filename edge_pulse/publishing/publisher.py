@@ -81,6 +81,7 @@ class Publisher:
         self._addresses = ",".join(endpoint.name for endpoint in self._endpoints)
         self._lock = threading.RLock()
         self._is_closed = self._is_in_use = self._close_wanted = False
+        self._patience_s = math.inf  # the least that `close` has been asked to wait
         self._pid = os.getpid()
         self._core = PublisherCore(
             time.monotonic(),
@@ -106,7 +107,9 @@ class Publisher:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.close(0 if kind is KeyboardInterrupt else WAIT_S)
+        if kind is KeyboardInterrupt:
+            self._patience_s = 0
+        self.close()  # a subclass's may take no arguments
 
     def publish(
         self,
@@ -171,7 +174,7 @@ class Publisher:
 
         The broker gets ten seconds more. If another process sends the channel, it does not wait.
         """
-        _checked(timeout)
+        self._patience_s = min(self._patience_s, _checked(timeout))
         with self._lock:
             self._close_wanted = True
             # In use despite the lock means a signal handler; the interrupted call will close.
@@ -181,7 +184,7 @@ class Publisher:
         atexit.unregister(self.close)
         self._mirror.close()
         try:
-            self._linger(timeout)
+            self._linger()
         finally:
             self._worker.stop(self._wake)
             if self._connection:
@@ -222,15 +225,16 @@ class Publisher:
             remedy = f"but through {broker}; stop it if {self._addresses} is the right broker"
             emit("standby", f"{message}, {remedy}", logging.WARNING)
 
-    def _linger(self, timeout_s: float) -> None:
+    def _linger(self) -> None:
         core, failures = self._core, self._worker.failures
-        core.begin_leaving(time.monotonic(), timeout_s)
+        core.begin_leaving(time.monotonic(), self._patience_s)
         self._is_leaving.set()
         self._wake()
         while not self._has_left.wait(_LOOK_S):
             is_cut_off = (connection := self._connection) and connection.problem
             is_late = time.monotonic() >= core.give_up_at
-            if self._worker.failures > failures or ((is_cut_off or is_late) and not core.waits):
+            is_over = (is_cut_off or is_late) and not core.stays_for_devices
+            if is_over or self._worker.failures > failures:
                 return
 
     def _wake(self) -> None:

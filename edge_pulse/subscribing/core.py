@@ -104,6 +104,7 @@ class SubscriberCore:
             timing,
             self._report_body,
             lambda: self.receiver.progress,
+            self._offers_what_it_holds,
         )
 
     @property
@@ -114,6 +115,8 @@ class SubscriberCore:
     @property
     def deadline(self) -> float:
         """When to call `install` and `poll` next, if nothing arrives before."""
+        if self.reporter.owes_answer:
+            return self.reporter.deadline
         save_at = inf if self._is_saved else self._save_at
         return min(self.receiver.deadline, self.reporter.deadline, self._uploader.deadline, save_at)
 
@@ -150,7 +153,7 @@ class SubscriberCore:
         if self.selection.needs_replacement:
             self.selection.replace_current()
             return True
-        download = self.receiver.ready(now)
+        download = None if self.reporter.owes_answer else self.receiver.ready(now)
         if download is None:
             return False
         if self._wire.fleet is not self._state.fleet:
@@ -258,6 +261,10 @@ class SubscriberCore:
     def _tell_of_store_error(self, now: float, problem: str) -> None:
         if message := self._store_errors.wording(now, problem):
             self._notices.append(Notice("store_error", message, logging.ERROR))
+
+    def _offers_what_it_holds(self) -> bool:
+        held, current = self.store.held_head, self.selection.current
+        return bool(held and current and current.head.digest == held.digest)
 
     def _report_body(self) -> ReportBody:
         held, active, telemetry = self.store.held_head, self.selection.active, self.telemetry

@@ -162,7 +162,7 @@ def test_format_1_vitals_are_read_and_are_hidden_on_an_encrypted_fleet():
 
 
 def test_a_call_and_what_it_adds_to_a_report_keep_format_1():
-    called = CalledBody(**msgspec.structs.asdict(BODY), download=(16_384, 150_000))
+    called = CalledBody(**msgspec.structs.asdict(BODY), download=(16_384, 150_000), is_offered=True)
     assert wire(PUBLISHER).seal(call_to("golden", 4)) == CALLS["call"]
     assert wire(DEVICE).seal_report_body(called) == CALLS["called body"]
     report = msgspec.structs.replace(MESSAGES["report"], body=CALLS["called body"])

@@ -2,7 +2,10 @@
 
 import logging
 import re
+import subprocess
+import sys
 import threading
+import time
 from contextlib import ExitStack
 
 import numpy as np
@@ -10,6 +13,7 @@ import pytest
 
 from edge_pulse import EdgePulseError, Publisher, Subscriber
 from edge_pulse.cli.main import main
+from edge_pulse.publishing.core import PublisherCore
 from edge_pulse_sims.brokers import LocalBroker
 from edge_pulse_sims.link_profiles import LinkProfile
 from edge_pulse_sims.links import FaultyLink
@@ -155,3 +159,80 @@ def test_a_publisher_that_published_nothing_owes_nothing(fleet, no_broker, caplo
         publisher.publish(model(100))
     Publisher(fleet, no_broker).close()
     assert len(events_in(caplog, "unsent")) == 1
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_a_robot_that_is_slow_to_prepare_is_not_offline(
+    fleet, broker, robots, publish, monkeypatch, is_served
+):
+    monkeypatch.setattr("edge_pulse.publishing.delivery._SLOWEST_ANSWER_S", 1.0)
+    monkeypatch.setattr("edge_pulse.protocol.publisher.roll_call._EXPECTED_S", 0.5)
+    with ExitStack() as stack:
+        if is_served:
+            stack.enter_context(Publisher(fleet, broker.url))
+        robots("arm", broker.url, prepare=lambda _: time.sleep(2))
+        if is_served:
+            wait_until(lambda: reported(fleet)["arm"]["seen_at"])
+        else:
+            time.sleep(2)  # its first report has gone unheard
+        assert "running it (1): arm" in publish(broker.url)[1]
+
+
+def test_a_signal_handler_can_close_during_a_wait_without_a_broker(fleet, no_broker):
+    program = f"""
+import signal, edge_pulse, numpy
+publisher = edge_pulse.Publisher({str(fleet)!r}, {no_broker!r})
+receipt = publisher.publish({{"w": numpy.ones(3)}})
+edge_pulse.publishing.publisher._LOOK_S = 2  # so that the signal finds it waiting
+signal.signal(signal.SIGALRM, lambda *_: publisher.close(0))
+signal.setitimer(signal.ITIMER_REAL, 0.01)
+publisher.wait(receipt)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=25)
+
+
+def test_a_close_that_interrupts_a_publish_keeps_its_timeout(fleet, broker, robots, monkeypatch):
+    robot = robots("arm", broker.url, max_bytes_per_second=5000)
+    publisher, add = Publisher(fleet, broker.url), PublisherCore.add
+    monkeypatch.setattr(PublisherCore, "add", lambda *args: publisher.close(0) or add(*args))
+    publisher.publish(noise(60_000))
+    assert robot.current is None
+
+
+def test_a_subclass_may_have_a_close_without_arguments(fleet, no_broker):
+    class Own(Publisher):
+        def close(self):
+            super().close()
+
+    with Own(fleet, no_broker):
+        pass
+
+
+def test_content_that_failed_its_check_once_is_not_rejected_when_sent_again(fleet, broker, robots):
+    robot = robots("arm", broker.url, prepare=lambda release: release.version > 1 or 1 / 0)
+    robot.take()
+    with Publisher(fleet, broker.url) as publisher:
+        assert publisher.wait(publisher.publish(model(100))).states == {"arm": "rejected"}
+        wait_until(lambda: "rejected" in reported(fleet)["arm"]["problems"])
+        receipt = publisher.publish(model(100))
+        assert publisher.wait(receipt).states == {"arm": "stored"}
+        wait_until(lambda: reported(fleet)["arm"]["held"]["version"] == 2)
+        assert publisher.wait(receipt).states == {"arm": "stored"}  # also after stored reports
+        robot.reject(robot.take(), "it falls")
+        assert publisher.wait(publisher.publish(model(100))).states == {"arm": "rejected"}
+
+
+def test_wait_does_not_last_for_a_robot_that_stored_it_and_left(fleet, broker, robots, monkeypatch):
+    monkeypatch.setattr("edge_pulse.publishing.delivery._SLOWEST_ANSWER_S", 0.5)
+    robot = robots("arm", broker.url)
+    robot.take()
+    with Publisher(fleet, broker.url) as publisher:
+        receipt = publisher.publish(model(100))
+        publisher.wait(receipt)
+        robot.close()
+        wait_until(lambda: reported(fleet)["arm"]["held"])
+        waiting = threading.Thread(
+            target=publisher.wait, args=[receipt], kwargs={"until_running": True}
+        )
+        waiting.start()
+        wait_until(lambda: not waiting.is_alive())

@@ -54,11 +54,13 @@ class Reporter:
         timing: ReportTiming,
         body: Callable[[], ReportBody],
         download: Callable[[], tuple[int, int]],
+        is_offered: Callable[[], bool],
     ) -> None:
         self._wire, self._topic, self._certificate = wire, topic, certificate
         self._instance, self._rng, self._timing, self._body = instance, rng, timing, body
-        self._download, self._called_until = download, -inf
-        self._called_for, self._look_at = 0, inf
+        self._download, self._is_offered = download, is_offered
+        self._called_for, self._called_until, self._look_at = 0, -inf, inf
+        self.owes_answer = False  # to a new call, which must not wait for a slow `prepare`
         self._run = self._sequence = self._connection = 0
         self._sent = self._confirmed = ReportBody()
         self._unanswered: OrderedDict[int, tuple[float, ReportBody]] = OrderedDict()
@@ -86,7 +88,7 @@ class Reporter:
         self._hurry(now + self._rng.uniform(0.3, 1.0))
 
     def disconnected(self) -> None:
-        self._is_online = False
+        self._is_online = self.owes_answer = False
 
     def publisher_appeared(self, now: float) -> None:
         if not self._is_heard:
@@ -99,6 +101,8 @@ class Reporter:
 
     def answered(self, now: float, answer: Answer) -> None:
         if answer.sequence == 0:
+            if now >= self._called_until or answer.version != self._called_for:
+                self.owes_answer = self._is_online and self._body().held_version < answer.version
             self._called_until = now + _CALL_LASTS_S
             self._called_for = answer.version
             self._hurry(now + _SETTLE_S)
@@ -144,6 +148,8 @@ class Reporter:
     def _heed_call(self, now: float, body: ReportBody) -> None:
         """Only a waiting publisher hears of a release at once, as a report costs about a patch."""
         sent, self._look_at = self._sent, inf
+        if self.owes_answer:
+            self._hurry(now)
         if now < self._called_until and body.held_version >= self._called_for:
             is_taken = body.active_version == body.held_version
             if (body.held_version, body.active_version) != (sent.held_version, sent.active_version):
@@ -179,9 +185,11 @@ class Reporter:
             episode_totals=self._unconfirmed(body.episode_totals),
         )
         if now < self._called_until:
-            news = CalledBody(**asdict(news), download=self._download())
+            news = CalledBody(
+                **asdict(news), download=self._download(), is_offered=self._is_offered()
+            )
         self._sequence += 1
-        self._sent, self._sent_at = body, now
+        self._sent, self._sent_at, self.owes_answer = body, now, False
         self._due_at = now + self._idle_s * self._rng.uniform(0.75, 1.0)
         if wants_answer:
             self._asked_at, self._due_at = now, now + self._retry.next_delay_s()

@@ -32,8 +32,9 @@ State = Literal["running", "stored", "rejected", "pending", "offline", "pinned",
 _CALL_EVERY_S = 3.0
 _EXPECTED_S = 15.0  # for the first word of a device that is thought to be online
 _RETURN_S = 20.0  # for one that has lost its link; it tries again within 15 s
-_SILENT_S = 45.0
-_STALLED_S = 120.0  # for one that answers, and gets no further
+_MORE_S = 45.0  # for the next of its rejections
+_STALLED_S = 120.0  # for one that keeps its link, and gets no further
+_SAY_S = 3.0
 _ECHO_S = 5.0
 _MOST_LOGGED = 20  # devices
 
@@ -58,7 +59,8 @@ class _Device:
     is_listed: bool = True  # or else it was last heard on another channel
     is_expected: bool = False
     is_heard: bool = False
-    has_more: bool = False  # this release's rejection may be waiting behind an earlier one
+    more_until: float = -inf  # this release's rejection may be waiting behind an earlier one
+    is_offered: bool = False  # so a rejection under an earlier version no longer stands
     state: State = "pending"
     body: ReportBody = field(default_factory=ReportBody)
     rejection: Rejection | None = None
@@ -76,15 +78,19 @@ class RollCall:
         names: Iterable[str],
         *,
         unknown_s: float,
+        knows_losses: bool,
         until_running: bool,
         no_echo: str,
     ) -> None:
         """A device that is not expected counts as offline after `unknown_s` without a word.
 
-        `no_echo` is the problem if the channel's head does not arrive, and no device speaks.
+        With `knows_losses`, the wills of devices have been heard, so one that is expected and
+        silent is only busy. `no_echo` is the problem if the channel's head does not arrive,
+        and no device speaks.
         """
         self._version, self._digest, self._tag = version, digest, tag_of(digest)
         self._unknown_s, self._until_running, self._no_echo = unknown_s, until_running, no_echo
+        self._expected_s = _STALLED_S if knows_losses else _EXPECTED_S
         self._devices = {name: _Device() for name in names}
         self._calls: deque[str] = deque()
         self._call_at, self._called_at, self._idle_since = -inf, inf, inf
@@ -143,9 +149,13 @@ class RollCall:
         if is_further or not device.is_heard:
             device.stalled_at = now + _STALLED_S
         device.is_heard = device.is_listed = True
-        device.offline_at = now if is_last else now + _SILENT_S
+        # Only its will shows it to be gone, since it is also silent while it prepares a release.
+        device.offline_at = now if is_last else inf
         if body:
-            device.download, device.has_more = body.download, body.rejection is not None
+            device.download = body.download
+            device.more_until = now + _MORE_S if body.rejection else -inf
+            if body.held_tag == self._tag:
+                device.is_offered = body.is_offered
             self._note(device, body)
 
     def poll(self, now: float, wire: Wire, topics: Topics, plan: Plan, room: int) -> list[Action]:
@@ -154,8 +164,8 @@ class RollCall:
         for name, device in self._devices.items():
             device.state = self._state_of(now, name, device, plan)
             is_coming = device.state == "pending" and now < device.stalled_at
-            is_due = device.state == "stored" and (self._until_running or device.has_more)
-            if is_coming or (is_due and now < device.offline_at):
+            is_due = device.state == "stored" and (self._until_running or now < device.more_until)
+            if is_coming or (is_due and now < self._offline_at(device)):
                 awaited.append(name)
         actions: list[Action] = []
         if now >= self._call_at and not self._calls:
@@ -184,7 +194,7 @@ class RollCall:
         self._call_at, self._called_at = -inf, inf
         for device in self._devices.values():
             if device.state != "offline":
-                device.offline_at = max(device.offline_at, now + _SILENT_S)
+                device.offline_at = max(device.offline_at, now + _RETURN_S)
 
     def _note(self, device: _Device, body: ReportBody) -> None:
         if body.held_version >= device.body.held_version or body.held_tag == self._tag:
@@ -200,15 +210,20 @@ class RollCall:
         is_held = body.held_tag == self._tag and body.held_version >= wanted.version
         if is_held and body.active_tag == self._tag:
             return "running"
-        if rejection and (
-            rejection.tag == self._tag if is_held else rejection.version >= wanted.version
-        ):
-            return "rejected"
+        if rejection and rejection.version >= wanted.version:
+            if rejection.tag or not is_held:
+                return "rejected"
+        elif rejection and rejection.tag and is_held and not device.is_offered:
+            # It rejected the content under another version, and only it knows whether that stands.
+            may_say = not device.is_heard and now < self._called_at + _SAY_S
+            return "pending" if may_say else "rejected"
         if is_held:
             return "stored"
-        silent_s = _EXPECTED_S if device.is_expected else self._unknown_s
-        offline_at = device.offline_at if device.is_heard else self._called_at + silent_s
-        return "offline" if now >= offline_at else "pending"
+        return "offline" if now >= self._offline_at(device) else "pending"
+
+    def _offline_at(self, device: _Device) -> float:
+        silent_s = self._expected_s if device.is_expected else self._unknown_s
+        return device.offline_at if device.is_heard else self._called_at + silent_s
 
     def _progress(self, awaited: list[str]) -> list[Notice]:
         heard = [name for name in awaited if self._devices[name].is_heard]

@@ -58,6 +58,7 @@ def test_close_outlasts_a_cut_but_not_a_robot_that_is_gone(world):
     world.publisher.publish(Training(0, 50_000, 1).update())
     world.clock.after(8, lambda: flaky.link.cut(10))
     world.clock.after(8, gone.kill)
+    world.clock.after(53, lambda: world.broker.publish(gone.core.reporter.will()))
     assert closed(world).states == {"robot-1": "running", "robot-2": "offline"}
     assert world.clock.now < 90
 
@@ -172,3 +173,14 @@ def test_chunks_from_before_a_revocation_are_checked_against_the_new_head(world,
     device, _ = halfway_through_a_revocation(world)
     world.converge()  # the referee compares the weights
     assert failures.count("apply_failed") == 1 and device.current.version == 1
+
+
+@pytest.mark.usefixtures("any_device")
+def test_a_robot_that_is_connected_and_silent_is_not_called_offline(world):
+    world.add_device(WIFI)
+    slow = world.add_device(NARROW)
+    world.clock.run(5)
+    world.publisher.publish(Training(0, 50_000, 1).update())
+    poll = slow.core.poll
+    world.clock.after(8, lambda: setattr(slow.core, "poll", lambda now: poll(now)[:0]))
+    assert closed(world).states == {"robot-1": "running", "robot-2": "pending"}
