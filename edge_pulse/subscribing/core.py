@@ -153,8 +153,11 @@ class SubscriberCore:
         if self.selection.needs_replacement:
             self.selection.replace_current()
             return True
-        download = None if self.reporter.owes_answer else self.receiver.ready(now)
+        download = self.receiver.ready(now)
         if download is None:
+            return False
+        self.reporter.about_to_install(now)
+        if self.reporter.owes_answer:
             return False
         if self._wire.fleet is not self._state.fleet:
             # It could not boot without the keys.

@@ -178,6 +178,17 @@ def test_a_robot_that_is_slow_to_prepare_is_not_offline(
         assert "running it (1): arm" in publish(broker.url)[1]
 
 
+def test_a_robot_shows_itself_when_the_push_overtakes_the_call(fleet, broker, robots, monkeypatch):
+    monkeypatch.setattr("edge_pulse.publishing.delivery._SLOWEST_ANSWER_S", 1.0)
+    is_preparing = threading.Event()
+    robots("arm", broker.url, prepare=lambda _: is_preparing.set() or time.sleep(2))
+    time.sleep(2)  # its first report has gone unheard
+    with Publisher(fleet, broker.url) as publisher:
+        receipt = publisher.publish(model(100))
+        wait_until(is_preparing.is_set)
+        assert publisher.wait(receipt).states == {"arm": "running"}
+
+
 def test_a_signal_handler_can_close_during_a_wait_without_a_broker(fleet, no_broker):
     program = f"""
 import signal, edge_pulse, numpy

@@ -60,7 +60,8 @@ class Reporter:
         self._instance, self._rng, self._timing, self._body = instance, rng, timing, body
         self._download, self._is_offered = download, is_offered
         self._called_for, self._called_until, self._look_at = 0, -inf, inf
-        self.owes_answer = False  # to a new call, which must not wait for a slow `prepare`
+        self.owes_answer = False  # a report that must not wait for a slow `prepare`
+        self._known_until = -inf  # for so long, publishers know that this device is online
         self._run = self._sequence = self._connection = 0
         self._sent = self._confirmed = ReportBody()
         self._unanswered: OrderedDict[int, tuple[float, ReportBody]] = OrderedDict()
@@ -99,6 +100,11 @@ class Reporter:
         self._is_heard, self._proof = False, None
         self._hurry(now + self._rng.uniform(1.0, 2.0))
 
+    def about_to_install(self, now: float) -> None:
+        """A push can overtake its call, so a device that no publisher knows of speaks first."""
+        if self._is_online and now >= max(self._known_until, self._called_until):
+            self._known_until, self._due_at, self.owes_answer = now + _CALL_LASTS_S, now, True
+
     def answered(self, now: float, answer: Answer) -> None:
         if answer.sequence == 0:
             if now >= self._called_until or answer.version != self._called_for:
@@ -120,6 +126,7 @@ class Reporter:
             self._hurry(now)
         else:
             self._confirmed, self._is_heard = body, True
+            self._known_until = now + 2 * _IDLE_S
             self._retry.reset()
             self._due_at = now + self._idle_s * self._rng.uniform(0.75, 1.0)
 
