@@ -31,6 +31,7 @@ LEAST_SPACING_S = 0.5
 _IDLE_S = 60.0
 _MAX_UNANSWERED = 16
 _CALL_LASTS_S = 30.0
+_MISSED_CALL_S = 3.0  # until a publisher that waits calls again
 _SETTLE_S = 0.3  # a release is most often taken within this, and one report then tells all
 
 
@@ -104,6 +105,7 @@ class Reporter:
         """A push can overtake its call, so a device that no publisher knows of speaks first."""
         if self._is_online and now >= max(self._known_until, self._called_until):
             self._known_until, self._due_at, self.owes_answer = now + _CALL_LASTS_S, now, True
+            self._called_until = now + _MISSED_CALL_S
 
     def answered(self, now: float, answer: Answer) -> None:
         if answer.sequence == 0:
