@@ -1,62 +1,13 @@
 """Runs a release's `policy.json` in NumPy, in float32."""
 
-import math
-from collections.abc import Callable, Mapping
-from typing import Any
-
-import ml_dtypes
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from edge_pulse import Release
-from edge_pulse.bundle.policy import (
-    POLICY_FILE,
-    Clip,
-    Elu,
-    First,
-    Gelu,
-    LeakyRelu,
-    Linear,
-    Mish,
-    Normalize,
-    Relu,
-    Rescale,
-    Selu,
-    Sigmoid,
-    Silu,
-    Softplus,
-    Standardize,
-    Step,
-    Tanh,
-    parse_policy,
-)
+from edge_pulse.bundle.operations import Operation, operations_of
+from edge_pulse.bundle.policy import POLICY_FILE, Clip, parse_policy
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_device.robot import Vector
-
-_Tensors = Mapping[str, NDArray[Any]]
-_Operation = Callable[[Vector], Vector]
-
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
-
-
-def _gelu(x: Vector) -> Vector:
-    # NumPy has no erf.
-    erf = np.fromiter(map(math.erf, (x * math.sqrt(0.5)).tolist()), np.float32, len(x))
-    return x * (1 + erf) / 2
-
-
-_ACTIVATIONS: dict[type[Step], _Operation] = {
-    Tanh: np.tanh,
-    Relu: lambda x: np.maximum(x, 0),
-    Elu: lambda x: np.where(x > 0, x, np.expm1(x)),
-    Selu: lambda x: np.where(x > 0, _SELU_SCALE * x, _SELU_SCALE * _SELU_ALPHA * np.expm1(x)),
-    LeakyRelu: lambda x: np.where(x > 0, x, 0.01 * x),
-    Sigmoid: lambda x: 1 / (1 + np.exp(-x)),
-    Softplus: lambda x: np.logaddexp(x, 0),
-    Silu: lambda x: x / (1 + np.exp(-x)),
-    Mish: lambda x: x * np.tanh(np.logaddexp(x, 0)),
-    Gelu: _gelu,
-}
 
 
 class MlpPolicy:
@@ -71,24 +22,9 @@ class MlpPolicy:
         description = parse_policy(release.files[POLICY_FILE])
         self.observation_size = description.observation_size
         self.action_size = description.action_size
-        self._operations: list[_Operation] = []
-        size = self.observation_size
-        for number, step in enumerate(description.steps, start=1):
-            try:
-                with np.errstate(over="ignore", invalid="ignore"):
-                    operation, size = _build(step, release.weights, size)
-            except EdgePulseError as error:
-                raise EdgePulseError(
-                    f"step {number} ({type(step).__name__.lower()}) of {POLICY_FILE}: {error}"
-                ) from None
-            self._operations.append(operation)
-        if size != self.action_size:
-            raise EdgePulseError(
-                f"the steps of {POLICY_FILE} give {size} values, "
-                f"and its action_size is {self.action_size}"
-            )
+        self._operations = operations_of(description, release.weights)
         self.ends_in_clip = any(isinstance(step, Clip) for step in description.steps[-1:])
-        self.clip: _Operation = self._operations.pop() if self.ends_in_clip else lambda x: x
+        self.clip: Operation = self._operations.pop() if self.ends_in_clip else lambda x: x
 
     def reset(self) -> None:
         """There is no state to forget."""
@@ -109,103 +45,3 @@ class MlpPolicy:
             for operation in self._operations:
                 x = operation(x)
         return x
-
-
-def _build(step: Step, tensors: _Tensors, size: int) -> tuple[_Operation, int]:
-    """The operation for a step that receives `size` values, and how many it gives."""
-    match step:
-        case Linear():
-            return _linear(step, tensors, size)
-        case Normalize():
-            return _normalize(step, tensors, size), size
-        case Clip():
-            return _clip(step, tensors, size), size
-        case Standardize():
-            return _standardize(step, tensors, size), size
-        case Rescale():
-            return _rescale(step, tensors, size), size
-        case First(count):
-            if count > size:
-                raise EdgePulseError(f"it keeps {count} values, and there are only {size}")
-            return lambda x: x[:count], count
-        case _:
-            return _ACTIVATIONS[type(step)], size
-
-
-def _linear(step: Linear, tensors: _Tensors, size: int) -> tuple[_Operation, int]:
-    weight = _finite(step.weight, _float32(tensors, step.weight))
-    if weight.ndim != 2 or weight.shape[1] != size or not weight.size:
-        raise EdgePulseError(
-            f"{step.weight!r} has shape {weight.shape}, and (outputs, {size}) is needed here"
-        )
-    outputs = len(weight)
-    # Not `weight @ x`: BLAS gives a large product to worker threads, which spin between ticks and
-    # can be a whole time slice late. Row by row, it stays on this thread.
-    if step.bias is None:
-        return lambda x: np.vecdot(weight, x), outputs
-    bias = _finite(step.bias, _vector(tensors, step.bias, outputs))
-    return lambda x: np.vecdot(weight, x) + bias, outputs
-
-
-def _normalize(step: Normalize, tensors: _Tensors, size: int) -> _Operation:
-    mean = _finite(step.mean, _vector(tensors, step.mean, size))
-    variance = _finite(step.var, _vector(tensors, step.var, size) + np.float32(step.epsilon))
-    if not (variance > 0).all():
-        raise EdgePulseError(f"{step.var!r} plus epsilon must be above zero everywhere")
-    deviation = np.sqrt(variance)
-    return lambda x: (x - mean) / deviation
-
-
-def _standardize(step: Standardize, tensors: _Tensors, size: int) -> _Operation:
-    mean = _finite(step.mean, _vector(tensors, step.mean, size))
-    deviation = _finite(step.std, _vector(tensors, step.std, size) + np.float32(step.epsilon))
-    if not (deviation > 0).all():
-        raise EdgePulseError(f"{step.std!r} plus epsilon must be above zero everywhere")
-    return lambda x: (x - mean) / deviation
-
-
-def _rescale(step: Rescale, tensors: _Tensors, size: int) -> _Operation:
-    low, high = _limit(tensors, step.low, size), _limit(tensors, step.high, size)
-    half_range = (high - low) / 2
-    if not np.all(np.isfinite(half_range) & (half_range >= 0)):
-        raise EdgePulseError(f"{step.low!r} to {step.high!r} is not a finite range")
-    # Rounding must not carry an action at its limit past it.
-    return lambda x: np.minimum(np.maximum(low + (x + 1) * half_range, low), high)
-
-
-def _limit(tensors: _Tensors, limit: float | str, size: int) -> Vector:
-    if isinstance(limit, str):
-        return _vector(tensors, limit, size)
-    return np.full(size, limit, np.float32)
-
-
-def _clip(step: Clip, tensors: _Tensors, size: int) -> _Operation:
-    low, high = _limit(tensors, step.low, size), _limit(tensors, step.high, size)
-    # An open limit is infinite. A NaN fails every comparison.
-    if not np.all((low <= high) & (low < np.inf) & (high > -np.inf)):
-        raise EdgePulseError(f"no finite value lies between {step.low!r} and {step.high!r}")
-    return lambda x: np.minimum(np.maximum(x, low), high)
-
-
-def _vector(tensors: _Tensors, name: str, size: int) -> Vector:
-    tensor = _float32(tensors, name)
-    # Trainers often keep their statistics with a batch axis.
-    if tensor.shape not in ((size,), (1, size)):
-        raise EdgePulseError(f"{name!r} has shape {tensor.shape}, and ({size},) is needed here")
-    return tensor.reshape(size)
-
-
-def _float32(tensors: _Tensors, name: str) -> NDArray[np.float32]:
-    if name not in tensors:
-        raise EdgePulseError(f"the release has no tensor {name!r}")
-    tensor = tensors[name]
-    if tensor.dtype.kind != "f" and tensor.dtype != ml_dtypes.bfloat16:
-        raise EdgePulseError(f"{name!r} is {tensor.dtype}, and a floating-point type is needed")
-    # BLAS takes only aligned, contiguous memory; NumPy would copy or crawl on every call.
-    return np.require(tensor, np.float32, ["C", "A"])
-
-
-def _finite(name: str, tensor: NDArray[np.float32]) -> NDArray[np.float32]:
-    if not np.isfinite(tensor).all():
-        raise EdgePulseError(f"{name!r} holds a value that is not finite in float32")
-    return tensor

@@ -18,6 +18,7 @@ from edge_pulse.containers.spans import MalformedError
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.extras import require_extra
 from edge_pulse_device.robot import Vector
+from edge_pulse_device.timed_calls import when_given_up
 
 MAX_INPUT_VALUES = 2**24
 
@@ -88,8 +89,13 @@ class OnnxPolicy:
         self, outputs: list[str], observation: NDArray[Any], state: Mapping[str, Any]
     ) -> tuple[Vector, list[Any]]:
         """The first output as a vector, and the others as they are."""
+        import onnxruntime
+
+        options = onnxruntime.RunOptions()  # this call's own, since the policy may be tried again
+        when_given_up(lambda: setattr(options, "terminate", True))
+        inputs = {self._input: observation, **state}
         try:
-            first, *others = self._session.run(outputs, {self._input: observation, **state})
+            first, *others = self._session.run(outputs, inputs, options)
             return np.array(first, dtype=np.float32).reshape(-1), others
         except Exception as error:  # its errors share no narrower base
             raise EdgePulseError(f"ONNX Runtime failed on {self._name}: {error}") from error

@@ -1,7 +1,7 @@
 """Calls a policy's runtime on a thread of its own, so that the caller outlives a hang.
 
-Native code cannot be interrupted, so the thread of a call that hangs is left behind, at the
-lowest priority.
+Native code ends only if it offers a way to, so the thread of a call that hangs is left behind, at
+the lowest priority.
 """
 
 import math
@@ -26,18 +26,22 @@ class HangError(EdgePulseError):
     """A call did not return in time."""
 
 
+class _Thread(threading.Thread):
+    end_call: Callable[[], None] | None = None
+
+
 class TimedCalls:
     """One thread at a time may use it."""
 
     def __init__(self) -> None:
-        self._thread: threading.Thread | None = None
+        self._thread: _Thread | None = None
 
     def call(self, function: Callable[[], _T], limit_s: float) -> _T:
         if self._thread is None:
             self._calls: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
             self._answers: SimpleQueue[_Answer] = SimpleQueue()
             queues = self._calls, self._answers
-            self._thread = threading.Thread(None, _serve, _THREAD_NAME, queues, daemon=True)
+            self._thread = _Thread(None, _serve, _THREAD_NAME, queues, daemon=True)
             self._thread.start()
         self._calls.put(function)
         # Counted in polls, so that a pause of the whole process is not taken for a hang.
@@ -63,8 +67,18 @@ def still_hanging() -> int:
     return sum(thread.name == _LEFT_BEHIND for thread in threading.enumerate())
 
 
-def _leave_behind(thread: threading.Thread) -> None:
+def when_given_up(end_call: Callable[[], None]) -> None:
+    """Say how another thread can end the native call that this one is about to make."""
+    if isinstance(thread := threading.current_thread(), _Thread):
+        thread.end_call = end_call
+        if thread.name == _LEFT_BEHIND:  # between two native calls
+            end_call()
+
+
+def _leave_behind(thread: _Thread) -> None:
     thread.name = _LEFT_BEHIND
+    if thread.end_call:
+        thread.end_call()
     if sys.platform == "linux" and thread.native_id:  # elsewhere a thread has no nice value
         with suppress(OSError):
             os.setpriority(os.PRIO_PROCESS, thread.native_id, 19)

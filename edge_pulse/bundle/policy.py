@@ -1,6 +1,6 @@
 """The declarative description of a policy, shipped in a release as `policy.json`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 from typing import Annotated
 
@@ -118,36 +118,6 @@ class PolicyDescription(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
 
     def to_json(self) -> bytes:
         return msgspec.json.encode(self)
-
-    def check_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """Raise unless tensors of these shapes take an observation to an action."""
-        size = self.observation_size
-        for number, step in enumerate(self.steps, start=1):
-            where = f"step {number} of {POLICY_FILE}"
-            for field, name in msgspec.structs.asdict(step).items():
-                if not isinstance(name, str):
-                    continue
-                if name not in shapes:
-                    raise EdgePulseError(
-                        f"{where} needs the tensor {name!r}, which no safetensors file here holds; "
-                        "add one that does"
-                    )
-                shape = shapes[name]
-                if field == "weight" and shape[1:] == (size,):
-                    size = shape[0]
-                elif field == "weight" or shape not in ((size,), (1, size)):
-                    raise EdgePulseError(
-                        f"{where} has {size} values, which {name!r} of shape {shape} does not fit"
-                    )
-            if isinstance(step, First):
-                if step.count > size:
-                    raise EdgePulseError(f"{where} keeps {step.count} values of only {size}")
-                size = step.count
-        if size != self.action_size:
-            raise EdgePulseError(
-                f"the steps of {POLICY_FILE} give {size} values, "
-                f"and its action_size is {self.action_size}"
-            )
 
 
 class OnnxDescription(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

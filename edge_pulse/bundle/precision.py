@@ -72,7 +72,8 @@ class Precision:
         if not is_finite and not _matches(name, self._allow_infinite):
             raise EdgePulseError(
                 f"tensor {name!r} holds an infinity, so nothing was published; if it is "
-                f"deliberate, pass allow_infinite=[{name!r}]"
+                f"deliberate, pass --allow-infinite {name!r}, or "
+                f"allow_infinite=[{name!r}] in Python"
             )
         if dtype is None or array.dtype.kind == "c" or array.dtype == dtype:
             return array
@@ -81,7 +82,8 @@ class Precision:
         if not _all_finite(rounded) and (np.isinf(rounded) != np.isinf(array)).any():
             raise EdgePulseError(
                 f"tensor {name!r} holds a value too large for {self._name}, so nothing was "
-                f"published; use another precision, or pass keep_exact=[{name!r}]"
+                f"published; use another precision, or pass --keep-exact {name!r}, or "
+                f"keep_exact=[{name!r}] in Python"
             )
         return rounded.view(Given)
 

@@ -1,5 +1,6 @@
 import io
 import sys
+import threading
 
 import numpy as np
 import onnx
@@ -15,6 +16,7 @@ from edge_pulse.bundle.policy import Linear, OnnxDescription, PolicyDescription
 from edge_pulse_cloud.checkpoints import ReadOptions, read_checkpoint
 from edge_pulse_device.mlp import MlpPolicy
 from edge_pulse_device.policies import load_policy
+from edge_pulse_device.timed_calls import HangError, TimedCalls, still_hanging
 from support.onnx_models import counter, model, tensor, value
 from support.paths import GOLDEN_FILES
 
@@ -211,3 +213,33 @@ def test_a_named_output_beats_the_usual_names_and_stops_an_agent_that_reads_only
         MlpPolicy(shipped)  # which older agents choose for any policy.json
     with pytest.raises(EdgePulseError, match="no output 'mean'"):
         load_policy(release({"a.onnx": counter(1), "policy.json": golden}))
+
+
+def looping(offset):
+    """Takes a billion turns of a loop for each unit of the observation plus `offset`."""
+    turn, going, still = (
+        helper.make_tensor_value_info(name, kind, [])
+        for name, kind in [("i", TensorProto.INT64), *((n, TensorProto.BOOL) for n in "cd")]
+    )
+    step = [helper.make_node("Identity", ["c"], ["d"]), helper.make_node("Sin", ["x"], ["y"])]
+    body = helper.make_graph(step, "body", [turn, going, value("x", 1)], [still, value("y", 1)])
+    nodes = [
+        helper.make_node("Add", ["obs", "offset"], ["units"]),
+        helper.make_node("Mul", ["units", "billion"], ["product"]),
+        helper.make_node("Cast", ["product"], ["turns"], to=TensorProto.INT64),
+        helper.make_node("Loop", ["turns", "", "obs"], ["actions"], body=body),
+    ]
+    constants = [tensor("offset", offset), tensor("billion", 1e9)]
+    return release({"a.onnx": model(nodes, [value("obs", 1)], [value("actions", 1)], constants)})
+
+
+def test_a_call_that_is_given_up_on_ends_and_the_policy_can_be_tried_again():
+    policy, calls = load_policy(looping(0)), TimedCalls()
+    before = set(threading.enumerate())
+    for hang in (lambda: policy([1]), lambda: load_policy(looping(1))):
+        with pytest.raises(HangError):
+            calls.call(hang, 0.2)
+        for thread in set(threading.enumerate()) - before:
+            thread.join(10)
+        assert not still_hanging()
+    assert policy([0]).tolist() == [0]

@@ -11,6 +11,7 @@ import numpy as np
 
 from edge_pulse.bundle.file_checks import check_files
 from edge_pulse.bundle.gates import GATES_FILE, Gates, parse_gates
+from edge_pulse.bundle.operations import operations_of
 from edge_pulse.bundle.policy import (
     POLICY_FILE,
     OnnxDescription,
@@ -121,9 +122,12 @@ def _storage(archive: Archive, folder: str, key: str) -> bytes:
 def _check_policy(files: Mapping[str, bytes], gates: Gates | None) -> None:
     description = parse_description(files[POLICY_FILE])
     if isinstance(description, PolicyDescription):
-        description.check_shapes(
-            {name: array.shape for name, array in named_tensors(files).items()}
-        )
+        try:
+            operations_of(description, named_tensors(files))
+        except EdgePulseError as error:
+            raise EdgePulseError(
+                f"{error}; correct it, or the safetensors files that give it its tensors"
+            ) from error
         sizes = description.observation_size, description.action_size
         if gates and gates.observations is not None:
             probed = np.shape(gates.observations)[1], np.asarray(gates.actions).shape[1]

@@ -18,7 +18,7 @@ from onnx import TensorProto, helper
 from safetensors.numpy import save
 
 from edge_pulse import Gates, Publisher
-from edge_pulse.bundle.policy import First, Linear, PolicyDescription
+from edge_pulse.bundle.policy import Clip, First, Linear, Normalize, PolicyDescription, Rescale
 from edge_pulse.cli.main import main
 from edge_pulse_cloud.checkpoints import ReadOptions
 from edge_pulse_device.policies import load_policy
@@ -91,6 +91,7 @@ def test_nan_is_refused_in_every_container_and_infinity_unless_allowed(kind, ref
     name = "w" if kind == "onnx_external" else "2.weight"
     assert "in policy.x, tensor" in error and "holds an infinity" in error
     name = error.split("'")[1] if kind == "onnx" else name  # the exporter renames it
+    assert f"pass --allow-infinite {name!r}" in error
     assert not refusal({}, "--allow-infinite", name)
     assert not refusal({}, "--allow-infinite", "policy.*")
 
@@ -139,10 +140,14 @@ def test_broken_json_is_refused_with_its_file_and_cause(name, spoil, cause, refu
 @pytest.mark.parametrize(
     ("steps", "files", "cause"),
     [
-        ([Linear("v")], {}, "needs the tensor 'v'"),
-        ([Linear("w"), Linear("w")], {}, "step 2 of policy.json has 2 values"),
-        ([Linear("w", "w")], {}, "'w' of shape (2, 3) does not fit"),
+        ([Linear("v")], {}, "no tensor 'v'"),
+        ([Linear("w"), Linear("w")], {}, "step 2 (linear) of policy.json"),
+        ([Linear("w", "w")], {}, "'w' has shape (2, 3)"),
         ([First(4)], {}, "keeps 4 values"),
+        ([Linear("w"), Clip(1, -1)], {}, "no finite value lies between"),
+        ([Linear("w"), Rescale(1, -1)], {}, "not a finite range"),
+        ([Linear("w"), Normalize("v", "v")], {"v": save({"v": -np.ones(2)})}, "above zero"),
+        ([Linear("v")], {"v": save({"v": np.ones((2, 3), np.int8)})}, "floating-point"),
         ([], {}, "action_size is 2"),
         ([Linear("w")], {"gates.json": Gates(None, None, [1], [1]).to_json()}, "turn 1 values"),
     ],
