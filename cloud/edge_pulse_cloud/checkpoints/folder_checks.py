@@ -29,7 +29,7 @@ from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.checkpoints import torch_files
 from edge_pulse_cloud.checkpoints.archives import ZIP_MAGIC, Archive
 from edge_pulse_cloud.checkpoints.contents import Contents, Tensors, reading
-from edge_pulse_cloud.checkpoints.formats import open_contents, roles_in
+from edge_pulse_cloud.checkpoints.formats import from_npy, open_contents, roles_in
 from edge_pulse_cloud.checkpoints.options import ReadOptions
 from edge_pulse_cloud.checkpoints.selection import select
 
@@ -98,6 +98,9 @@ def _archived(
     if torch_files.LEGACY_MAGIC in data[:32]:
         file = torch_files.read_torch_bytes(data, path)
         file.add_to(tensors := Tensors(path), roles=roles_in(file.root))
+        yield tensors, False
+    if data.startswith(np.lib.format.MAGIC_PREFIX):
+        (tensors := Tensors(path)).add("tensor", partial(from_npy, data))
         yield tensors, False
     if not data.startswith(ZIP_MAGIC):
         return

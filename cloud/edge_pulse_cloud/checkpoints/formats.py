@@ -212,12 +212,15 @@ def _is_npz(archive: Archive) -> bool:
 
 def _add_npz(tensors: Tensors, archive: Archive) -> None:
     for name in archive.names:
-        tensors.add(name.removesuffix(".npy"), partial(_from_npy, archive, name))
+        tensors.add(name.removesuffix(".npy"), partial(_from_npz, archive, name))
 
 
-def _from_npy(archive: Archive, name: str) -> Array:
+def _from_npz(archive: Archive, name: str) -> Array:
+    return from_npy(archive.read(name))
+
+
+def from_npy(data: bytes) -> Array:
     # Not np.load, which allocates whatever the header claims.
-    data = archive.read(name)
     stream, npy = io.BytesIO(data), np.lib.format
     is_first_version = npy.read_magic(stream) == (1, 0)
     read_layout = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0

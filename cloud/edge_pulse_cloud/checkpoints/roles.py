@@ -11,7 +11,7 @@ _ALWAYS = {
     "optimiser": r"(\w+_)?(optim|optimi[sz]ers?)(_\w+)?|opt_state|(lr_)?schedulers?(_state\w*)?",
     "critic": (
         r"(?!(\w+_)?(actor|policy|shared))(\w+_)?critics?\d*(_\w+)?|(target_)?qf\d*(_target)?"
-        r"|value_(branch(_separate)?|mean_std|preprocessor)"  # RLlib, rl_games, skrl
+        r"|value_(mean_std|preprocessor)"  # rl_games, skrl
         r"|assymetric_vf_nets|central_val_stats|reward_mean_std"  # rl_games, in its own spelling
     ),
     "target network": (
@@ -21,17 +21,20 @@ _ALWAYS = {
     "random state": r"(\w+_)?(rng|random)_states?",
 }
 # Attention and duelling Q-networks have a value too, and act with it.
-_VALUE = re.compile(r"value_(net|head|function)")
+_VALUE = re.compile(r"value_(net|head|function|branch(_separate)?)")
 _ACTS_WITH_VALUE = re.compile(
-    r"(\w+_)?(k|qk|keys?|query|queries|adv|advantages?)(_(net|head|function|proj|layer|module))?"
+    r"(\w+_)?(k|qk|keys?|query|queries|adv|advantages?)\d*"
+    r"(_(net|head|function|proj|layer|module|branch|stream|fc|mlp)\d*)?"
 )
 # These are a critic's only beside an actor. Without one, a Q-network is the policy.
 _ACTOR = re.compile(
-    r"(\w+_)?(actor|policy|pi|mu|logits)(_\w+)?|(action|mean)_(net|head|model|layer)"
+    r"(?!att(n|ention)_)(\w+_)?(actor|policy|pi|logits)(_\w+)?|(action|mean)_(net|head|model|layer)"
 )
+# A mean is an actor's, unless it is an autoencoder's.
+_MEAN, _LATENT = re.compile(r"(\w+_)?mu(_\w+)?"), re.compile(r"(\w+_)?(log_?)?var(_\w+)?")
 _BESIDE_AN_ACTOR = re.compile(
     r"(target_|twin_)*(q?value|vf|qf|q_?net|q(?=\d))(work)?_?\d*"
-    r"(_(network|net|layer|mlp|model|module|twin|features_extractor|params|state_dict|target))*"
+    r"(_(network|net|layer|mlp|model|module|fn|twin|features_extractor|params|state_dict|target))*"
     r"|(target_)?qf(_twin)?_encoder|c_rnn|c_layer_norm|discriminator"
 )
 _BESIDE_PI = ("q", "v")  # Spinning Up's; elsewhere they may be positions and velocities
@@ -63,6 +66,7 @@ def _critics_among(modules: set[str], siblings: Collection[str]) -> set[str]:
     if any(map(_ACTS_WITH_VALUE.fullmatch, siblings)):
         return set()
     critics = set(filter(_VALUE.fullmatch, siblings))
-    if any(map(_ACTOR.fullmatch, modules)):
+    has_mean = any(map(_MEAN.fullmatch, modules)) and not any(map(_LATENT.fullmatch, modules))
+    if has_mean or any(map(_ACTOR.fullmatch, modules)):
         critics.update(filter(_BESIDE_AN_ACTOR.fullmatch, modules))
     return critics | (modules.intersection(_BESIDE_PI) if "pi" in modules else set())

@@ -100,6 +100,10 @@ def test_nan_is_found_in_formats_that_are_not_split(refusal, folder):
     np.savez_compressed(folder / "a.npz", w=np.array([np.nan]))
     assert "in a.npz" in refusal({})
     (folder / "a.npz").unlink()
+    np.save(folder / "a.npy", np.array([np.nan]))
+    assert "in a.npy" in refusal({})
+    np.save(folder / "a.npy", np.array([{}, np.nan]))  # never unpickled, so just bytes
+    assert not refusal({})
     torch.save({"w": torch.tensor(np.nan)}, folder / "b.pt", _use_new_zipfile_serialization=False)
     assert "in b.pt" in refusal({})
 

@@ -54,6 +54,11 @@ LAYOUTS = {
     ),
     "attention beside the head": ("query key value value_net mu", ""),
     "duelling": ("trunk value_head advantage_head", ""),
+    "duelling branches": ("trunk value_branch advantage_branch", ""),
+    "duelling streams": ("a.value_head a.advantage_stream b.value_net b.adv_fc", ""),
+    "a DQN on a VAE": ("fc_mu fc_logvar q_net", ""),
+    "attention pooling": ("pool.value pool.attn_logits policy", "value_fn"),
+    "numbered attention": ("q1 k1 v1 logits", ""),
     "a shared trunk": ("actor_critic.trunk critic_actor_trunk critic_shared actor", "critic"),
     "joint encoders": ("q v target_encoder encoder mu", ""),
 }
