@@ -62,8 +62,10 @@ def _parsed(path: Path) -> dict[Any, Any]:
     try:
         if path.stat().st_size > _MAX_BYTES or not path.is_file():
             raise _unusable(path, f"is not a file of at most {_MAX_BYTES} bytes")
-        top = yaml.load(path.read_text(encoding="utf-8-sig"), _Loader)
-    except UnicodeDecodeError:
+        if "\0" in (text := path.read_text(encoding="utf-8-sig")):
+            raise UnicodeError  # UTF-16 without a BOM decodes
+        top = yaml.load(text, _Loader)
+    except UnicodeError:
         raise _unusable(path, "is not UTF-8 text", "save it as UTF-8") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         cause = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
@@ -74,7 +76,7 @@ def _parsed(path: Path) -> dict[Any, Any]:
 
 
 def _limit_in(value: object, path: Path) -> float | None:
-    if value is None:
+    if value is None or value is False or value == {}:  # turned off, or left out
         return None
     try:
         limit = float(value if isinstance(value, str) else repr(value))  # 1e2 is text to PyYAML

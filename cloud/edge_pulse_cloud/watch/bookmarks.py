@@ -76,6 +76,8 @@ def _is_a_copy(position: Position, stored: Bookmark | None) -> bool:
         return False
     last = stored.position
     is_earlier = position.step is not None and position.step < (last.step or 0)
+    if position.step == last.step:  # nothing else tells two releases of one latest.pt apart
+        is_earlier = position.written_ms < last.written_ms
     by_name = last.by_name(position.name)
     return position == last or by_name is Order.OLDER or (is_earlier and by_name is not Order.NEWER)
 

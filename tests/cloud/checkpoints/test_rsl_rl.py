@@ -189,7 +189,8 @@ def test_crelu_is_asked_about_unless_the_file_shows_its_version(saved):
 
 @pytest.mark.parametrize(
     ("written", "limit"),
-    [("0.05", 0.05), ("5e-2  # é", 0.05), ("1", 1), ("null", None), (".inf", None)],
+    [("0.05", 0.05), ("5e-2  # é", 0.05), ("1", 1)]
+    + [(none, None) for none in ("null", ".inf", "false", "{}")],
 )
 def test_the_policy_clips_as_isaac_labs_settings_say(written, limit, saved, tmp_path):
     actor = mlp()
@@ -224,6 +225,7 @@ def test_the_settings_name_the_distribution(saved):
     ("text", "cause"),
     [
         ("clip_actions: 1".encode("utf-16"), "is not UTF-8"),
+        ("clip_actions: 1".encode("utf-16-le"), "is not UTF-8"),
         ("run_name: é".encode("latin-1"), "is not UTF-8"),
         ("policy:\n\tactivation: elu", "is not valid YAML.*line 2"),
         ("[" * 5000, "is not valid YAML"),
@@ -234,7 +236,7 @@ def test_the_settings_name_the_distribution(saved):
         ("clip_actions: [1, 2]", "clip_actions"),
         ("empirical_normalization: true", "holds no normaliser"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_unusable_settings_are_never_ignored(text, cause, saved):
     with pytest.raises(EdgePulseError, match=rf"agent\.yaml .*{cause}"):

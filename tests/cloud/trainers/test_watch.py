@@ -138,14 +138,23 @@ def test_a_rounded_release_of_an_older_watch_is_not_repeated_for_a_touched_file(
     assert job.run() == [path.name]
 
 
-def test_an_earlier_release_that_is_published_again_does_not_turn_watch_back(job):
-    job.write("model_1.safetensors", tensors(1))
+@pytest.mark.parametrize("pattern", ["model_{}.safetensors", "latest.safetensors"])
+@pytest.mark.parametrize("how", ["rollback", "publish"])
+def test_an_earlier_release_that_is_published_again_does_not_turn_watch_back(
+    job, fleet, pattern, how
+):
+    job.write(pattern.format(1), tensors(1))
     job.watch().run()
     good = job.publisher.latest
-    job.write("model_2.safetensors", tensors(2))
-    assert job.run() == ["model_2.safetensors"]
-    job.publisher.publish(good.weights, metadata=good.metadata)
+    job.write(pattern.format(2), tensors(2))
+    assert job.run() == [pattern.format(2)]
+    if how == "rollback":
+        assert main(["rollback", "--fleet", str(fleet)]) == 0
+    else:
+        job.publisher.publish(good.weights, metadata=good.metadata)
     assert job.watch().run() == []
+    job.write(pattern.format(3), tensors(3))
+    assert job.run() == [pattern.format(3)]
 
 
 def test_a_files_time_decides_nothing(job):
