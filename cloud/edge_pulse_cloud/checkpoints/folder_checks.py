@@ -11,6 +11,7 @@ import numpy as np
 
 from edge_pulse.bundle.file_checks import check_files
 from edge_pulse.bundle.gates import GATES_FILE, Gates, parse_gates
+from edge_pulse.bundle.operations import operations_of
 from edge_pulse.bundle.policy import (
     POLICY_FILE,
     OnnxDescription,
@@ -28,7 +29,7 @@ from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.checkpoints import torch_files
 from edge_pulse_cloud.checkpoints.archives import ZIP_MAGIC, Archive
 from edge_pulse_cloud.checkpoints.contents import Contents, Tensors, reading
-from edge_pulse_cloud.checkpoints.formats import open_contents, roles_in
+from edge_pulse_cloud.checkpoints.formats import from_npy, open_contents, roles_in
 from edge_pulse_cloud.checkpoints.options import ReadOptions
 from edge_pulse_cloud.checkpoints.selection import select
 
@@ -98,6 +99,9 @@ def _archived(
         file = torch_files.read_torch_bytes(data, path)
         file.add_to(tensors := Tensors(path), roles=roles_in(file.root))
         yield tensors, False
+    if data.startswith(np.lib.format.MAGIC_PREFIX):
+        (tensors := Tensors(path)).add("tensor", partial(from_npy, data))
+        yield tensors, False
     if not data.startswith(ZIP_MAGIC):
         return
     archive = Archive(io.BytesIO(data), path)
@@ -121,9 +125,12 @@ def _storage(archive: Archive, folder: str, key: str) -> bytes:
 def _check_policy(files: Mapping[str, bytes], gates: Gates | None) -> None:
     description = parse_description(files[POLICY_FILE])
     if isinstance(description, PolicyDescription):
-        description.check_shapes(
-            {name: array.shape for name, array in named_tensors(files).items()}
-        )
+        try:
+            operations_of(description, named_tensors(files))
+        except EdgePulseError as error:
+            raise EdgePulseError(
+                f"{error}; correct it, or the safetensors files that give it its tensors"
+            ) from error
         sizes = description.observation_size, description.action_size
         if gates and gates.observations is not None:
             probed = np.shape(gates.observations)[1], np.asarray(gates.actions).shape[1]
