@@ -3,12 +3,18 @@
 import json
 import shutil
 from functools import partial
+from random import Random
+from urllib.parse import urlsplit
 
 import pytest
+from paho.mqtt.publish import single
 
 from edge_pulse.keys.folders import enrolled_names, load_device, load_fleet, load_root_key
 from edge_pulse.keys.forks import recorded_forks
 from edge_pulse.keys.rotation import keep_forked_list, revoke_device, rotate_keys
+from edge_pulse.protocol.messages import Head
+from edge_pulse.protocol.topics import Topics
+from edge_pulse.protocol.wire import Wire
 from edge_pulse.trust.credentials import TrustList, public_half, sign_statement
 from edge_pulse.trust.forks import fork_of
 from support.events import events_in
@@ -109,6 +115,15 @@ def test_doctor_names_it_by_each_kind_of_evidence(site, fleet, fork, doctor, tmp
     assert "foreign_trust" in doctor(tmp_path / "backup", "--identity", tmp_path / "arm", status=1)
     rotate_keys(restored)
     doctor(restored, status=0)
+
+
+def test_a_head_on_a_devices_own_topic_is_no_evidence(site, fleet, enroll, broker, doctor):
+    folder, now = enroll("arm"), rotate_keys(fleet)
+    wire = Wire(now, "default", load_device(folder).signing_key, Random(0))
+    topic, head = Topics(now.id, "default").from_device("arm"), Head(2, 1, bytes(32))
+    on_the_lost_list(site, folder)
+    single(topic, wire.seal(head), 1, True, "127.0.0.1", urlsplit(broker.url).port)
+    assert "share epoch" not in doctor(fleet, status=0)
 
 
 @pytest.mark.parametrize(("lost", "since"), [("stolen root", "rotate"), ("stolen", "root rotate")])

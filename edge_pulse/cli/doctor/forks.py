@@ -59,7 +59,7 @@ class ForkCheck:
         topics, names = Topics(self._fleet.id, channel), enrolled_names(self._folder)
         asked = SystemRandom().sample(names, min(len(names), _MOST_ASKED))
         wire = Wire(self._fleet, channel, self._publisher.signing_key, SystemRandom())
-        with closing(_Listener(endpoint, partial(self._hear, wire))) as probe:
+        with closing(_Listener(endpoint, partial(self._hear, wire, topics))) as probe:
             if probe.log_in().status == "failure":
                 return
             probe.subscribe(topics.head)
@@ -95,12 +95,12 @@ class ForkCheck:
         elif epoch > 1 and not forks:
             yield Finding("trust", "unknown", "no device answered with its trust list")
 
-    def _hear(self, wire: Wire, topic: str, payload: bytes) -> None:
+    def _hear(self, wire: Wire, topics: Topics, topic: str, payload: bytes) -> None:
         with suppress(MessageError):
             if (kind := kind_of(payload)) is TrustList:
                 self._answered.add(topic)
                 self.take([signed_list_in(payload)])
-            elif kind is Head:
+            elif kind is Head and topic == topics.head:  # a device may write anything on its own
                 try:
                     wire.open_from_publisher(payload)
                 except MessageError as error:  # at our epoch, unless the keys are said to differ
