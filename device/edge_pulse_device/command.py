@@ -7,7 +7,6 @@ runtime of your own.
 
 import argparse
 import math
-import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -34,7 +33,7 @@ from edge_pulse_device.external.handover import HEALTH_EVERY_S, Handover, Health
 from edge_pulse_device.external.update_command import UpdateCommand
 from edge_pulse_device.guarded_robot import open_robot
 from edge_pulse_device.probation import PROBATION_S
-from edge_pulse_device.timed_calls import still_hanging
+from edge_pulse_device.timed_calls import exiting_past_hangs
 
 # How long another thread may keep the interpreter from the control loop. The loop can wait that
 # long after every NumPy call that lets go of it, so Python's own 5 ms would add up to a tick.
@@ -205,6 +204,7 @@ def run(args: argparse.Namespace) -> int:
             runner = _open_handover(args, own, stopping, stack)
         else:
             sys.setswitchinterval(SWITCH_INTERVAL_S)
+            stack.enter_context(exiting_past_hangs())  # first, so the robot's exit handlers run
             stack.enter_context(closing(_claim_robot(identity, channel)))
             robot = open_robot(args.robot)
             own = Gates(own.robot or robot.identity, own.joints or robot.joint_names)
@@ -223,9 +223,6 @@ def run(args: argparse.Namespace) -> int:
         )
         record_path = identity / f"probation-{escaped(channel)}.json"
         run_agent(runner, subscribe, args.stats_every, probation_s, record_path)
-    if still_hanging():  # ONNX Runtime aborts a process that ends in order while it is running
-        sys.stdout.flush()
-        os._exit(0)
     return 0
 
 

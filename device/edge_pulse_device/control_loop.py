@@ -232,6 +232,7 @@ class ControlLoop:
             if running.noise:
                 explored = True
                 scores.exploring()
+            was_down = self._is_down
             outcome = self._tick(running)
             if isinstance(outcome, Fault):
                 self._robot.hold()
@@ -243,7 +244,10 @@ class ControlLoop:
             total_reward += outcome.reward
             if self._explorer:
                 self._explorer.stepped(outcome, total_reward, self._observe)
-            self._supervisor.drove(self._robot.control_period_s)
+            if was_down and self._is_down:  # or a policy could pass by lying on the floor
+                self._supervisor.paused()
+            else:
+                self._supervisor.drove(self._robot.control_period_s)
             lateness_s = pacer.wait()
             max_lateness_s = max(max_lateness_s, lateness_s)
             if self._settings.on_tick is not None:

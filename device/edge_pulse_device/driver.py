@@ -52,8 +52,9 @@ class Driver:
         size = sum(map(len, release.files.values()))
         size += sum(tensor.nbytes for tensor in release.weights.values())
         load = partial(prepare_policy, release, self._robot, self._own, self._settings.explore)
+        limit_s = max(LOAD_TIMEOUT_S + size / 1e6, self._settings.hang_timeout or 0)
         with closing(TimedCalls()) as loader:
-            return loader.call(load, LOAD_TIMEOUT_S + size / 1e6)
+            return loader.call(load, limit_s)
 
     def guard(self) -> AbstractContextManager[None]:
         return _left_safe(self._robot)

@@ -4,12 +4,13 @@ Native code cannot be interrupted, so the thread of a call that hangs is left be
 lowest priority.
 """
 
+import atexit
 import math
 import os
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
@@ -48,7 +49,7 @@ class TimedCalls:
         else:
             _leave_behind(self._thread)
             self.close()
-            raise HangError(f"its runtime gave no answer within {limit_s:.3g} s")
+            raise HangError(f"its runtime gave no answer within {limit_s:.3g} s (--hang-timeout)")
         if error:
             raise error
         return result  # type: ignore[no-any-return]
@@ -61,6 +62,28 @@ class TimedCalls:
 
 def still_hanging() -> int:
     return sum(thread.name == _LEFT_BEHIND for thread in threading.enumerate())
+
+
+@contextmanager
+def exiting_past_hangs() -> Iterator[None]:
+    """ONNX Runtime aborts a process that ends in order while it is running.
+
+    So if a call is left hanging, the exit is cut short after the handlers registered within this.
+    """
+    status = 1
+
+    def cut_short() -> None:
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+
+    atexit.register(cut_short)
+    try:
+        yield
+        status = 0
+    finally:
+        if not still_hanging():
+            atexit.unregister(cut_short)
 
 
 def _leave_behind(thread: threading.Thread) -> None:

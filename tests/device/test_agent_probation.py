@@ -3,11 +3,27 @@
 import signal
 
 import numpy as np
+import onnx.parser
 import pytest
 
 from edge_pulse.bundle.policy import Linear, PolicyDescription
 
 FRAGILE = ("--robot", "traced:fragile", "--report-every", "0.5")
+ENDLESS_UNLESS_ZEROS = """
+<ir_version: 8, opset_import: ["": 17]>
+policy (float[1, 17] obs) => (float[1, 6] action)
+<float[1, 6] start = {0, 0, 0, 0, 0, 0}, float zero = {0}, int64 most = {1000000000000}>
+{
+    sum = ReduceSum <keepdims = 0> (obs)
+    go = Greater (sum, zero)
+    action = Loop (most, go, start) <
+        body = turn (int64 i, bool on, float[1, 6] x) => (bool still_on, float[1, 6] y) {
+            still_on = Identity (on)
+            y = Neg (x)
+        }
+    >
+}
+"""
 
 
 @pytest.fixture
@@ -100,6 +116,23 @@ def test_a_runtime_that_hangs_is_rejected_and_the_robot_held(proven, publisher, 
     assert "hold" in calls[calls.index("step") :]
     agent.wait_for("activated", version=publish_constant(publisher, 0.5).version)
     assert agent.stop() == 0
+
+
+def test_a_longer_hang_timeout_gives_a_slow_load_its_time(start_agent, publisher, publish_constant):
+    agent = start_agent("--robot", "traced:slow_to_load", "--hang-timeout", "60")
+    publish_constant(publisher, 0.25)
+    agent.wait(lambda: agent.events("activated") or agent.events("rejected"))
+    assert not agent.events("rejected")
+
+
+@pytest.mark.parametrize("is_stopped", [True, False])
+def test_an_agent_whose_onnx_calls_hang_exits_in_order(start_agent, publisher, is_stopped):
+    model = onnx.parser.parse_model(ENDLESS_UNLESS_ZEROS).SerializeToString()
+    agent = start_agent("--robot", "traced:tidy", "--hang-timeout", "0.05", "--probation", "0")
+    publisher.publish({}, files={"policy.onnx": model})
+    agent.wait_for("fault")
+    assert agent.stop() == 0 if is_stopped else agent.wait_for_exit() == 1
+    assert [call["call"] for call in agent.calls()[-3:]] == ["hold", "close", "exit"]
 
 
 def test_a_kill_for_memory_rejects_for_good_and_other_kills_until_a_reboot(

@@ -165,6 +165,16 @@ def test_a_robot_that_stays_down_has_fallen_once(events):
     assert supervisor.fell.call_count == 2
 
 
+def test_lying_on_the_floor_is_not_driving(events):
+    robot, policy = ScriptedRobot(), ready(1)
+    outcomes = iter([Outcome(), *[Outcome(fell=True)] * 50, Outcome(done=True)])
+    robot.step = lambda _: next(outcomes)
+    supervisor = Mock(newest=lambda: policy, fell=Mock(return_value=None))
+    ControlLoop(robot, supervisor, lambda: False, LoopSettings(episodes=1)).run()
+    assert supervisor.drove.call_count == 3
+    assert supervisor.paused.called  # or newer releases might wait for this one to pass
+
+
 def test_calls_that_hang_do_not_pile_up(events):
     freed = threading.Event()
     robot, policy = ScriptedRobot(), ready(1, Mock(side_effect=lambda _: freed.wait(60)))

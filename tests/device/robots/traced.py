@@ -1,5 +1,6 @@
 """Robots for `--robot traced:FACTORY`. They append each call to a file in $TRACE_FOLDER."""
 
+import atexit
 import json
 import os
 import resource
@@ -80,6 +81,23 @@ def cheetah():
 
 def still():
     return Traced(Still())
+
+
+def tidy():
+    robot = still()
+    atexit.register(robot.note, "exit")
+    return robot
+
+
+def slow_to_load():
+    from edge_pulse_device import driver
+
+    def slowly(*arguments, prepare=driver.prepare_policy):
+        time.sleep(0.5)
+        return prepare(*arguments)
+
+    driver.LOAD_TIMEOUT_S, driver.prepare_policy = 0.1, slowly
+    return still()
 
 
 def overheating():
