@@ -20,6 +20,7 @@ class Runner(Protocol):
     """What puts releases to use: a Driver or a Handover."""
 
     take_activates: bool  # for the Subscriber
+    did_robot_crash: bool  # its own code ended the run before, so no release is to blame
 
     @property
     def active_version(self) -> int | None: ...
@@ -46,7 +47,8 @@ def run_agent(
     try:
         # The robot is left first, since closing the connection can take seconds.
         with ExitStack() as after_robot, runner.guard():
-            kills = after_robot.enter_context(closing(KillRecord(record_path.with_suffix(".run"))))
+            kills = KillRecord(record_path.with_suffix(".run"), runner.did_robot_crash)
+            after_robot.callback(kills.close)
             prepare = partial(_prepare, runner, kills)
             subscriber = after_robot.enter_context(
                 subscribe(prepare=prepare, take_activates=runner.take_activates)

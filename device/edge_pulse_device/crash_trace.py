@@ -9,7 +9,7 @@ import faulthandler
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FunctionType
 from typing import NamedTuple
@@ -21,6 +21,7 @@ Act = Callable[[Vector], Vector]
 
 _MAX_TRACE_BYTES = 2**16
 _FRAME = re.compile(r" in release_v1_(\d{1,19})_([0-9a-f]{64})$", re.MULTILINE)
+_ROBOT_FRAME = b'/edge_pulse_device/guarded_robot.py", line '
 _SIGNAL = re.compile(r"Fatal Python error: (.*)")
 
 
@@ -43,6 +44,13 @@ def crash_in(trace: str) -> Crash | None:
     if not (frame and signal):
         return None
     return Crash(int(frame[1]), frame[2], f"its runtime killed the agent ({signal[1]})")
+
+
+def crashed_in_robot(path: Path) -> bool:
+    """Whether the run before died in a call of the robot. Ask before `tracing_crashes`."""
+    with suppress(OSError), path.open("rb") as file:
+        return _ROBOT_FRAME in file.read(_MAX_TRACE_BYTES)
+    return False
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from edge_pulse.bundle.gates import Gates
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
 from edge_pulse_device.control_loop import MAX_HANGING, ControlLoop, LoopSettings, Score
-from edge_pulse_device.crash_trace import tracing_crashes
+from edge_pulse_device.crash_trace import crashed_in_robot, tracing_crashes
 from edge_pulse_device.exploring.explorer import Explorer, Shipper
 from edge_pulse_device.kill_record import Kill
 from edge_pulse_device.policies import ReadyPolicy, prepare_policy
@@ -38,7 +38,7 @@ class Driver:
     ) -> None:
         self._robot, self._own = robot, own
         self._settings, self._stopping = settings, stopping
-        self._crash_file = crash_file
+        self._crash_file, self.did_robot_crash = crash_file, crashed_in_robot(crash_file)
         self._loop: ControlLoop | None = None
 
     @property

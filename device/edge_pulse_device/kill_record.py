@@ -36,12 +36,14 @@ class Kill(NamedTuple):
 class KillRecord:
     """Nothing is synced, since only the same boot reads it. A disk that fails blames nothing."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, is_excused: bool = False) -> None:
         self._path = path
         self._note = note = Note(boot=_text_of(BOOT_ID).strip())
         with suppress(msgspec.DecodeError):
             stored = msgspec.json.decode(_text_of(path), type=Note)
             note = stored if note.boot and stored.boot == note.boot else note
+        if is_excused:
+            note = replace(note, version=0)
         self.kill: Kill | None = None
         if note.version:
             earlier = note.kills if note.killed_version == note.version else 0

@@ -81,7 +81,8 @@ def test_only_a_death_inside_the_runtime_is_the_releases_fault(
     publish_constant(publisher, 8)
     assert agent.wait_for_exit() == -signal.SIGSEGV
     # The robot's own code crashed, so it gets the same release again.
-    assert start_agent(*FRAGILE).wait_for_exit() == -signal.SIGSEGV
+    for _ in range(2):  # nor do they add up, as kills do
+        assert start_agent(*FRAGILE).wait_for_exit() == -signal.SIGSEGV
 
 
 def test_a_policy_that_falls_at_once_is_rejected_even_after_a_restart(start_agent, publisher):

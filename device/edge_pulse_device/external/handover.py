@@ -87,6 +87,7 @@ class Handover:
     """Runs on the main thread, so a slow command delays no download and skips stale releases."""
 
     take_activates = False  # a release that is taken has yet to pass the commands
+    did_robot_crash = False
 
     def __init__(
         self,
