@@ -11,7 +11,7 @@ from edge_pulse.bundle.gates import Gates
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
 from edge_pulse_device.control_loop import MAX_HANGING, ControlLoop, LoopSettings, Score
-from edge_pulse_device.crash_trace import tracing_crashes
+from edge_pulse_device.crash_trace import crashed_in_robot, tracing_crashes
 from edge_pulse_device.exploring.explorer import Explorer, Shipper
 from edge_pulse_device.kill_record import Kill
 from edge_pulse_device.policies import ReadyPolicy, prepare_policy
@@ -38,7 +38,7 @@ class Driver:
     ) -> None:
         self._robot, self._own = robot, own
         self._settings, self._stopping = settings, stopping
-        self._crash_file = crash_file
+        self._crash_file, self.did_robot_crash = crash_file, crashed_in_robot(crash_file)
         self._loop: ControlLoop | None = None
 
     @property
@@ -52,8 +52,9 @@ class Driver:
         size = sum(map(len, release.files.values()))
         size += sum(tensor.nbytes for tensor in release.weights.values())
         load = partial(prepare_policy, release, self._robot, self._own, self._settings.explore)
+        limit_s = max(LOAD_TIMEOUT_S + size / 1e6, self._settings.hang_timeout or 0)
         with closing(TimedCalls()) as loader:
-            return loader.call(load, LOAD_TIMEOUT_S + size / 1e6)
+            return loader.call(load, limit_s)
 
     def guard(self) -> AbstractContextManager[None]:
         return _left_safe(self._robot)
