@@ -63,7 +63,7 @@ def wire(_: Path) -> Target:
     fleets = FLEET, _ENCRYPTED
 
     def run(data: bytes) -> None:
-        mode, payload = int.from_bytes(data[:1]), data[1:]
+        mode, payload = int.from_bytes(data[:1], "big"), data[1:]
         reader = samples.publisher_wire(fleets[mode & 1])
         if mode & 2:
             payload = _signed(payload, (DEVICE if mode & 4 else PUBLISHER).signing_key)

@@ -75,7 +75,7 @@ def keys(scratch: Path) -> Target:
         (scratch / name).write_bytes(original)
 
     def run(data: bytes) -> None:
-        index = int.from_bytes(data[:1]) % len(_KEY_FILES)
+        index = int.from_bytes(data[:1], "big") % len(_KEY_FILES)
         path = scratch / _KEY_FILES[index]
         path.write_bytes(data[1:])
         try:
@@ -117,7 +117,7 @@ def catalogue(scratch: Path) -> Target:
     )
 
     def run(data: bytes) -> object:
-        use, edits = uses[int.from_bytes(data[:1]) % len(uses)], data[1:]
+        use, edits = uses[int.from_bytes(data[:1], "big") % len(uses)], data[1:]
         damaged = bytearray(whole)
         for offset, byte in _EDIT.iter_unpack(edits[: len(edits) - len(edits) % _EDIT.size]):
             damaged[offset % len(damaged)] = byte

@@ -147,7 +147,7 @@ class _Device:
 
     def _receive(self, topic: str, payload: bytes) -> None:
         if topic == BARE_TOPIC:
-            self.record.bare_arrivals[int.from_bytes(payload[:4])] = time.monotonic()
+            self.record.bare_arrivals[int.from_bytes(payload[:4], "big")] = time.monotonic()
         else:
             self._core.receive(time.monotonic(), topic, payload)
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import psutil
+from typing_extensions import Self
 
 from benchmarks.load.devices import Record, Swarm
 from benchmarks.load.publisher import MeteredPublisher, Meters

@@ -55,7 +55,7 @@ class MeteredPublisher:
         """`size` is that of the packet."""
         overhead = packet_bytes(BARE_TOPIC, bytes(size)) - size
         started_at = time.monotonic()
-        self._bare.publish(BARE_TOPIC, index.to_bytes(4).ljust(size - overhead), qos=1)
+        self._bare.publish(BARE_TOPIC, index.to_bytes(4, "big").ljust(size - overhead), qos=1)
         return started_at
 
     def take_meters(self) -> Meters:

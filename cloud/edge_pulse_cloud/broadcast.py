@@ -113,7 +113,7 @@ class _Link:
             raise EdgePulseError(
                 f"rank {dist.get_rank()} is not in the group; call only on members"
             )
-        members = dist.get_process_group_ranks(group)
+        members = dist.get_process_group_ranks(group or dist.group.WORLD)
         if src not in members:
             raise EdgePulseError(f"src is {src!r}; choose one of the group's ranks, {members}")
         self._group = group

@@ -1,9 +1,10 @@
 """What the agent needs from a robot."""
 
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from typing_extensions import Self
 
 Vector = NDArray[np.float32]
 

@@ -10,13 +10,14 @@ MAX_SEARCHED_BYTES = 16 * 2**20  # of each file, so that a large model costs no 
 _MAX_DER_BYTES = 2**16
 _MOST_REQUEST_BYTES = 512
 
-_GAP = rb"(?:[\s\"'+,#]|\\{1,4}[rn]){0,200}+"
-_HEADER = rb"[\w-]{1,40}+: [^\n\\]{0,200}+"  # such as Proc-Type or Comment
+_GAP = rb"(?:[\s\"'+,#]|\\{1,4}[rn]){0,200}"
+_HEADER = rb"[\w-]{1,40}: [^\n\\]{0,200}"  # such as Proc-Type or Comment
 # Each needs the key itself, since manuals and libraries mention the first line alone.
 _TEXT_KEYS = (
     # PEM, OpenSSH, PGP and SSH2, also when indented, or quoted in JSON or code.
+    # The lookahead and its group keep a search from backtracking, as Python 3.10 has no (?>...).
     re.compile(
-        rb"PRIVATE KEY(?: BLOCK)? ?-{4,5}%b(?:%b%b){0,4}+(?:[A-Za-z0-9+/]|\\/){40}"
+        rb"PRIVATE KEY(?: BLOCK)? ?-{4,5}(?=(%b(?:%b%b){0,4}))\1(?:[A-Za-z0-9+/]|\\/){40}"
         % (_GAP, _HEADER, _GAP)
     ),
     re.compile(rb"Private-Lines: \d{1,4}\s{1,4}[A-Za-z0-9+/]{40}"),  # PuTTY

@@ -14,7 +14,7 @@ _Parsed = TypeVar("_Parsed")
 
 # What people write and JSON lacks. Strings are matched too, so that none is taken for a slip.
 _SLIPS = re.compile(
-    r'"(?:[^"\\]|\\.)*+"?|(?P<comment>//|/\*|#)|(?P<comma>,\s*+[]}])|(?P<number>NaN|Infinity)'
+    r'"(?:[^"\\]|\\.)*"?|(?P<comment>//|/\*|#)|(?P<comma>,\s*[]}])|(?P<number>NaN|Infinity)'
 )
 _REMEDIES = {
     "comment": "a comment, which JSON does not allow; remove it",

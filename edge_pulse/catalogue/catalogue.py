@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from edge_pulse.catalogue.audit import Audit
 from edge_pulse.catalogue.database import Database

@@ -19,6 +19,10 @@ _READER_TIMEOUT_S = 5.0
 # SQLite has no checksums. Damage can give a value another type, or make an error quote bad text.
 _DAMAGE = (msgspec.ValidationError, UnicodeDecodeError)
 FAILURES = (sqlite3.Error, *_DAMAGE)
+# How SQLite's messages begin. Python 3.10 does not give its codes.
+_BUSY, _READ_ONLY = "database is locked", "attempt to write a readonly database"
+_FULL, _MAYBE_FULL = "database or disk is full", ("disk I/O error", "unable to open database")
+_DAMAGED = ("unsupported file format", "no such table", "no such column")
 
 # A process's connections to a file share the index of its log. One that was made during a
 # `look` would inherit that index read-only, for good.
@@ -43,7 +47,7 @@ def connect_writer(path: Path, schema: Schema) -> sqlite3.Connection:
     return _connect(
         f"{path.absolute().as_uri()}?mode=rw",
         _BUSY_TIMEOUT_S,
-        sqlite3.SQLITE_BUSY,
+        _BUSY,
         "PRAGMA journal_mode = WAL",
         f"PRAGMA synchronous = {'FULL' if schema.is_synced else 'NORMAL'}",
         f"PRAGMA journal_size_limit = {16 * 2**20}",
@@ -55,7 +59,7 @@ def connect_reader(path: Path) -> sqlite3.Connection:
     is_frozen = not os.access(path.parent, os.W_OK) and not Path(f"{path}-wal").exists()
     uri = f"{path.absolute().as_uri()}?{'immutable=1' if is_frozen else 'mode=rw'}"
     # Unlike mode=ro, this removes the write-ahead log if it is the last to close.
-    return _connect(uri, _READER_TIMEOUT_S, sqlite3.SQLITE_BUSY, "PRAGMA query_only = ON")
+    return _connect(uri, _READER_TIMEOUT_S, _BUSY, "PRAGMA query_only = ON")
 
 
 @contextmanager
@@ -68,34 +72,27 @@ def look(path: Path) -> Iterator[sqlite3.Connection]:
     # It is refused as read-only for the moment in which another process tries to make the index.
     with (
         _connecting,
-        closing(_connect(uri, _READER_TIMEOUT_S, sqlite3.SQLITE_READONLY, "BEGIN")) as connection,
+        closing(_connect(uri, _READER_TIMEOUT_S, _READ_ONLY, "BEGIN")) as connection,
     ):
         yield connection
 
 
 def explained(path: Path, schema: Schema, error: Exception) -> StoreError:
-    problem, code = f"cannot use {path} ({error})", _code_of(error)
-    if (
-        isinstance(error, _DAMAGE)
-        or code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
-        or str(error).startswith(("no such table", "no such column", "unsupported file format"))
-    ):
+    problem, text = f"cannot use {path} ({error})", str(error)
+    is_corrupt = type(error) is sqlite3.DatabaseError  # other failures have its subclasses
+    if is_corrupt or isinstance(error, _DAMAGE) or text.startswith(_DAMAGED):
         return DamageError(f"{problem}; {schema.remedy}")
-    if (
-        getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_IOERR_SHMSIZE
-        or code == sqlite3.SQLITE_FULL
-        or (code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN) and not has_room(path.parent))
-    ):
+    if text == _FULL or (text.startswith(_MAYBE_FULL) and not has_room(path.parent)):
         return NoRoomError(path.parent)
-    if code == sqlite3.SQLITE_BUSY:
+    if text == _BUSY:
         return StoreError(f"{problem}; another process has held it for too long, so try again")
     return StoreError(
         f"{problem}; check that this user may write to it and its folder, and that there is room"
     )
 
 
-def _connect(uri: str, timeout_s: float, passing_code: int, *set_up: str) -> sqlite3.Connection:
-    """Try again, within the timeout, for as long as it fails with `passing_code`."""
+def _connect(uri: str, timeout_s: float, passing: str, *set_up: str) -> sqlite3.Connection:
+    """Try again, within the timeout, for as long as it fails with the message `passing`."""
     give_up_at = time.monotonic() + timeout_s
     while True:
         try:
@@ -109,10 +106,6 @@ def _connect(uri: str, timeout_s: float, passing_code: int, *set_up: str) -> sql
                 on_failure.pop_all()
             return connection
         except sqlite3.OperationalError as error:
-            if _code_of(error) != passing_code or time.monotonic() > give_up_at:
+            if str(error) != passing or time.monotonic() > give_up_at:
                 raise
             time.sleep(0.02)
-
-
-def _code_of(error: Exception) -> int:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF

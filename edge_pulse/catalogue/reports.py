@@ -112,7 +112,7 @@ class Reports:
     def sums_by_device(self, devices: Collection[str]) -> list[Sums]:
         """On each one's active content, or else the last that had episodes. Mixed ones first."""
         # With max(), SQLite takes a group's other columns from the row that has the maximum.
-        query = f"""WITH latest AS MATERIALIZED (
+        query = f"""WITH latest AS (
                 SELECT device, tag, max(tallies.rowid + ((tag = active_tag) << 60))
                 FROM tallies JOIN devices ON name = device AND devices.channel = ?1
                 WHERE tallies.channel = ?1 AND episodes > 0 AND {_AMONG} GROUP BY device)

@@ -5,12 +5,13 @@ import codecs
 import difflib
 import os
 import shlex
-import tomllib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import tomli
 
 from edge_pulse.cli.options import MAX_PASSWORD_BYTES
 from edge_pulse.cli.parser import CommandLineOnly, Parser
@@ -190,7 +191,7 @@ def read_config(path: Path) -> Table:
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
         # Floats stay as they were typed, or the channel 1.10 would become 1.1.
-        return _respelled(tomllib.loads(text, parse_float=str), path)
+        return _respelled(tomli.loads(text, parse_float=str), path)
     except UnicodeDecodeError:  # not chained: it holds the file, and so the password
         raise EdgePulseError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:

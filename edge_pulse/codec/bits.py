@@ -7,6 +7,7 @@ from edge_pulse.codec.wire import Reader, damaged
 
 # A Rice quotient this large goes in a plain field, so that an outlier costs little.
 RICE_ESCAPE = 20
+_ONES_IN = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 
 _ONE = np.uint64(1)
 
@@ -95,8 +96,8 @@ def read_rice(reader: Reader, count: int, widths: Array | int) -> Array:
 def _first_ones(window: Array, count: int) -> Array:
     # Most codes take under four unary bits a value, which spares unpacking the whole window.
     size = count // 2 + 8
-    if size < window.size and np.bitwise_count(window[:size]).sum() < count:
-        size = int(np.bitwise_count(window).cumsum(dtype=np.int64).searchsorted(count)) + 1
+    if size < window.size and _ONES_IN.take(window[:size]).sum() < count:
+        size = int(_ONES_IN.take(window).cumsum(dtype=np.int64).searchsorted(count)) + 1
     ones = np.unpackbits(window[:size], bitorder="little").view(np.bool_).nonzero()[0]
     if ones.size < count:
         raise damaged("a Rice code does not end")

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
+
+from typing_extensions import Self
 
 MOST_THREADS = 4
 _LEAST_SHARED_BYTES = 1 << 20  # a smaller task takes less time than handing it over

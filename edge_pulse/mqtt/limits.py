@@ -6,9 +6,9 @@ identifiers and lasting sessions.
 
 from dataclasses import dataclass
 from math import ceil
-from typing import Self
 
 from paho.mqtt.properties import Properties
+from typing_extensions import Self
 
 from edge_pulse.protocol.messages import LEAST_CHUNK_BYTES
 

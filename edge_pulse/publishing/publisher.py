@@ -11,7 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Real
 from random import SystemRandom
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from edge_pulse.bundle.file_checks import check_files
 from edge_pulse.bundle.gates import GATES_FILE, Gates

@@ -5,7 +5,8 @@ import time
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from random import SystemRandom
-from typing import Self
+
+from typing_extensions import Self
 
 from edge_pulse.keys.folders import Folder, load_publisher, path_of, trust_stamp
 from edge_pulse.mqtt.broker import Brokers, endpoints_of

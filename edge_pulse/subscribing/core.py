@@ -34,7 +34,7 @@ from edge_pulse.subscribing.release_store import ReleaseStore
 from edge_pulse.subscribing.selection import Prepare, Selection
 from edge_pulse.subscribing.spool import Spool
 from edge_pulse.subscribing.state_store import StateStore
-from edge_pulse.subscribing.sync import Sync
+from edge_pulse.subscribing.sync import Sync, unexpected
 from edge_pulse.subscribing.telemetry import Telemetry
 from edge_pulse.trust.credentials import DeviceIdentity, TrustList
 
@@ -86,7 +86,13 @@ class SubscriberCore:
             is_stored=lambda digest: store.head_with(digest) is not None,
         )
         self.sync = Sync(
-            self.receiver, store, spool, max_bytes, self._notices.append, self.selection.pass_over
+            self.receiver,
+            store,
+            spool,
+            max_bytes,
+            self._notices.append,
+            self.selection.pass_over,
+            self.selection.report_trouble,
         )
         topic = topics.from_device(identity.name)
         self._keyring = Keyring(identity, wire, topic)
@@ -159,9 +165,14 @@ class SubscriberCore:
             return False
         try:
             arrival = self.sync.store(now, download, keep=lambda: self.selection.heads_to_keep)
-        except (NoMemoryError, StoreError) as error:
-            self._postpone(now, download, str(error))
-            self._tell_of_store_error(now, str(error))
+        except Exception as error:
+            problem = str(error)
+            if not isinstance(error, NoMemoryError | StoreError):
+                problem = (
+                    f"cannot store version {download.target.head.version}: {unexpected(error)}"
+                )
+            self._postpone(now, download, problem)
+            self._tell_of_store_error(now, problem)
             if is_full(error.__cause__):
                 # A small patch may have to be stored as a snapshot, so ask for more each time.
                 self._room_lacked = min(max(4 * self._room_lacked, download.transfer.size), 2**40)

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from random import SystemRandom
 from secrets import token_bytes
-from typing import Self
+
+from typing_extensions import Self
 
 from edge_pulse.bundle.release import Release
 from edge_pulse.codec import DEFAULT_MAX_BYTES

@@ -1,7 +1,9 @@
 """The first half of a release's way on a device: received, verified, stored."""
 
 import logging
+import traceback
 from collections.abc import Callable, Collection
+from pathlib import PurePath
 from typing import NamedTuple
 
 from edge_pulse import codec
@@ -13,6 +15,12 @@ from edge_pulse.protocol.download import Download
 from edge_pulse.protocol.messages import NO_BASE, Head, split_patches
 from edge_pulse.subscribing.release_store import Patches, ReleaseStore, Stored, apply_all
 from edge_pulse.subscribing.spool import Spool
+
+
+def unexpected(error: Exception) -> str:
+    """Enough for a bug report, from a log or from `status`."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"unexpected {error!r} in {PurePath(place.filename).name}, line {place.lineno}"
 
 
 class Arrival(NamedTuple):
@@ -31,9 +39,11 @@ class Sync:
         max_bytes: int,
         tell: Callable[[Notice], None],
         on_given_up: Callable[[Head, str], None],
+        on_trouble: Callable[[int, str], None],
     ) -> None:
         self._receiver, self._store, self._spool = receiver, store, spool
         self._max_bytes, self._tell, self._on_given_up = max_bytes, tell, on_given_up
+        self._on_trouble = on_trouble
         self.patches = self.snapshots = 0
         for chunk in spool.load():
             receiver.restore(chunk)
@@ -50,15 +60,19 @@ class Sync:
             raise
         except TooLargeError:
             self._receiver.too_large(head)
-        except (MessageError, PatchError) as error:
+        except Exception as error:
+            is_expected = isinstance(error, MessageError | PatchError)
+            cause = str(error) if is_expected else unexpected(error)
             is_hopeful = self._receiver.unusable(now, download)
             retry = "fetching it again" if download.is_inherited else "asking for a snapshot"
             remedy = retry if is_hopeful else "waiting for a newer release"
-            message = f"cannot apply version {head.version}: {error}; {remedy}"
+            message = f"cannot apply version {head.version}: {cause}; {remedy}"
             if download.transfer.id != FROM_STORE:  # that is simply fetched instead
                 self._tell(Notice("apply_failed", message, fields={"version": head.version}))
             if not is_hopeful:
                 self._on_given_up(head, message)
+            elif not is_expected:
+                self._on_trouble(head.version, message)
         else:
             before = self._store.held_head
             is_other = before is None or before.digest != head.digest

@@ -4,15 +4,16 @@ import getpass
 import os
 import shutil
 import socket
-import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
+
+from typing_extensions import Self
 
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.extras import require_extra
-from edge_pulse_sims.processes import Child
+from edge_pulse_sims.processes import Child, python_module
 
 _HOST = "127.0.0.1"
 _START_TIMEOUT_S = 60.0
@@ -81,7 +82,7 @@ class LocalBroker:
     def _command(self, folder: Path) -> list[str]:
         if self.kind == "amqtt":
             require_extra("sims", "amqtt")
-            return [sys.executable, "-P", "-m", "edge_pulse_sims._amqtt_main", str(self.port)]
+            return [*python_module("edge_pulse_sims._amqtt_main"), str(self.port)]
         binary = find_mosquitto()
         if binary is None:
             raise EdgePulseError("mosquitto is not on PATH; install it, or use the amqtt broker")

@@ -7,7 +7,9 @@ import time
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.mqtt.broker import endpoint_of

@@ -9,7 +9,8 @@ import struct
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+
+from typing_extensions import Self
 
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_sims.link_profiles import LinkProfile

@@ -8,22 +8,41 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
+
+from typing_extensions import Self
 
 from edge_pulse.errors import EdgePulseError
 
 Event = dict[str, Any]
 _T = TypeVar("_T")
 
-# -P keeps the user's own files, such as a random.py, from shadowing installed modules.
-EDGE_PULSE = (sys.executable, "-P", "-m", "edge_pulse")
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 # The guard leads the child's process group and reads a pipe that only the parent holds. However
 # the parent ends, the pipe closes and the guard kills the group. Linux's parent-death signal would
 # not do: it is lost when a child drops privileges, as Mosquitto does.
 _GUARD = ("/bin/sh", "-c", "read -r _; kill -s KILL 0")
+
+
+def python_code(code: str) -> tuple[str, ...]:
+    """A command in which the user's own files, such as a random.py, shadow no installed module."""
+    return sys.executable, "-c", f"import sys; sys.path[:] = filter(None, sys.path)\n{code}"
+
+
+def python_module(name: str) -> tuple[str, ...]:
+    return python_code(f"import runpy; runpy.run_module({name!r}, None, '__main__', True)")
+
+
+EDGE_PULSE = python_module("edge_pulse")
+
+
+def _in_group(leader: int) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        return {"process_group": leader}
+    return {"preexec_fn": partial(os.setpgid, 0, leader)}
 
 
 def one_thread() -> dict[str, str]:
@@ -55,7 +74,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            process_group=0,
+            **_in_group(0),
         )
         try:
             with self.log.open("ab") as stderr, self.output.open("ab") as stdout:
@@ -66,7 +85,7 @@ class Child:
                     stderr=stderr,
                     env=env,
                     cwd=cwd,
-                    process_group=self._guard.pid,
+                    **_in_group(self._guard.pid),
                 )
         except BaseException:
             self._guard.communicate()

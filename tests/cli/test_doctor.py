@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
 import numpy as np
 import pytest
@@ -186,7 +186,7 @@ def test_a_wrong_password_fails_and_is_not_printed(site, tmp_path):
 )
 def test_certificate_faults(site, secrets, tmp_path, days, keeps_names, status, expected):
     good = x509.load_pem_x509_certificate((secrets / "broker/server.crt").read_bytes())
-    start, end = (datetime.now(UTC) + timedelta(days=n) for n in days)
+    start, end = (datetime.now(timezone.utc) + timedelta(days=n) for n in days)
     extensions = [
         extension
         for extension in good.extensions

@@ -26,7 +26,7 @@ from support.waiting import wait_until
 
 def self_signed(path, starts_in_days=-1):
     key, name = ec.generate_private_key(ec.SECP256R1()), x509.Name.from_rfc4514_string("CN=test")
-    start = datetime.datetime.now(datetime.UTC) + datetime.timedelta(starts_in_days)
+    start = datetime.datetime.now(datetime.timezone.utc) + datetime.timedelta(starts_in_days)
     address = x509.IPAddress(ipaddress.ip_address("127.0.0.1"))
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())

@@ -8,7 +8,7 @@ from edge_pulse.protocol.publisher.transfers import ChunkQueue, Encoded, Transfe
 
 
 def encoded(number, size=1):
-    return Encoded(Transfer(number.to_bytes(4), b"", b"", size, 64), b"", bytes(size))
+    return Encoded(Transfer(number.to_bytes(4, "big"), b"", b"", size, 64), b"", bytes(size))
 
 
 def test_requested_chunks_are_coalesced_and_bounded():

@@ -89,7 +89,7 @@ def test_a_burst_is_lost_only_beyond_the_outboxs_size(tmp_path):
 
     def burst(numbers, size):
         for number in numbers:
-            outbox.add(Package(number.to_bytes(12), 1, bytes(size)))
+            outbox.add(Package(number.to_bytes(12, "big"), 1, bytes(size)))
 
     burst(range(100), 100)
     outbox.write()
@@ -97,7 +97,7 @@ def test_a_burst_is_lost_only_beyond_the_outboxs_size(tmp_path):
     burst(range(100, 105), 20_000)
     assert outbox.lost == 3
     outbox.write()
-    assert outbox.newest().id == (104).to_bytes(12)
+    assert outbox.newest().id == (104).to_bytes(12, "big")
 
 
 def test_closing_ends_an_endless_wait(fleet, no_broker):

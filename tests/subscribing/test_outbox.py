@@ -15,7 +15,7 @@ from edge_pulse_sims.simulator.world import World
 
 def add(outbox, numbers):
     for number in numbers:
-        outbox.add(Package(number.to_bytes(12), 1, bytes(1000)))
+        outbox.add(Package(number.to_bytes(12, "big"), 1, bytes(1000)))
     return outbox.write()
 
 
@@ -23,7 +23,7 @@ def drained(outbox):
     numbers = []
     while package := outbox.newest():
         outbox.done(package.id)
-        numbers.append(int.from_bytes(package.id))
+        numbers.append(int.from_bytes(package.id, "big"))
     return numbers
 
 

@@ -1,8 +1,7 @@
 import json
-import sys
 from functools import partialmethod
 
-from edge_pulse_sims.processes import Child
+from edge_pulse_sims.processes import EDGE_PULSE, Child
 
 
 def _refuse_constant(name):
@@ -13,7 +12,7 @@ class Command(Child):
     """An `edge-pulse` process, whose standard output must hold nothing but events."""
 
     def __init__(self, arguments, folder, python_options=(), **options):
-        command = [sys.executable, "-P", *python_options, "-m", "edge_pulse", *arguments]
+        command = [EDGE_PULSE[0], *python_options, *EDGE_PULSE[1:], *arguments]
         log = folder / f"{arguments[0]}.err"
         super().__init__(command, log, output=log.with_suffix(".out"), **options)
 

@@ -81,7 +81,7 @@ def _body(packet):
 
 
 def _text(data):
-    return data[2 : 2 + int.from_bytes(data[:2])].decode()
+    return data[2 : 2 + int.from_bytes(data[:2], "big")].decode()
 
 
 def _filters(data, option_bytes):

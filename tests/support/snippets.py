@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-from contextlib import ExitStack, chdir, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from edge_pulse import Publisher, Subscriber
@@ -45,7 +45,8 @@ class Snippets:
     def __enter__(self):
         self._exits = ExitStack()
         self._scratch = self._exits.enter_context(tempfile.TemporaryDirectory())
-        self._exits.enter_context(chdir(self.folder))
+        self._exits.callback(os.chdir, Path.cwd())
+        os.chdir(self.folder)
         return self
 
     def __exit__(self, *_):

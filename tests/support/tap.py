@@ -33,7 +33,7 @@ def _relay(source, sink, seen):
         while packet := _read_packet(packets):
             if packet[0] >> 4 == 3:
                 start = next(i for i in range(1, 5) if packet[i] < 0x80) + 3
-                end = start + int.from_bytes(packet[start - 2 : start])
+                end = start + int.from_bytes(packet[start - 2 : start], "big")
                 payload = packet[end + (2 if packet[0] & 6 else 0) :]
                 topic = packet[start:end].decode().split("/", 3)[3]
                 seen.append(Seen(topic, len(packet), payload[1]))

@@ -7,7 +7,7 @@ import argparse
 import json
 import sys
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -123,7 +123,7 @@ def _folded(newest_first: Iterable[AuditEntry]) -> Iterator[AuditEntry]:
 
 def _time_of(entry: AuditEntry) -> str:
     since_1970 = timedelta(seconds=int(min(max(entry.at, 0), _LAST_DAY_S)))
-    return f"{datetime.fromtimestamp(0, UTC) + since_1970:%Y-%m-%dT%H:%M:%SZ}"
+    return f"{datetime.fromtimestamp(0, timezone.utc) + since_1970:%Y-%m-%dT%H:%M:%SZ}"
 
 
 def _cells(entry: AuditEntry) -> tuple[str, ...]:

@@ -15,10 +15,11 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from importlib.resources import files
 from pathlib import PurePath
-from typing import Any, Self
+from typing import Any
 from urllib.parse import parse_qs
 
 import msgspec
+from typing_extensions import Self
 
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import Repeats, emit

@@ -6,12 +6,13 @@ It neither publishes nor prints.
 import statistics
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor
+from typing_extensions import Self
 
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.learner.batch import Batch, Collector

@@ -114,7 +114,7 @@ class Dispatch:
         head = self._wire.seal(Head(self._wire.epoch, version, route.digest, audience))
         data = join_patches(route.patches)
         # The id follows from the bytes, so a transfer resumes across restarts and never mixes.
-        transfer_id = blake3(head + self._chunk_bytes.to_bytes(4)).update(data).digest(12)
+        transfer_id = blake3(head + self._chunk_bytes.to_bytes(4, "big")).update(data).digest(12)
         transfer = Transfer(transfer_id, head, route.base, len(data), self._chunk_bytes)
         encoded = Encoded(transfer, route.digest, data)
         self._transfers.put(now, request, encoded)

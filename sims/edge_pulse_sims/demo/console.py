@@ -1,13 +1,12 @@
 """Shows a run as it goes: a live table on a terminal, and plain lines anywhere else."""
 
-from typing import Self
-
 from rich import box
 from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
+from typing_extensions import Self
 
 from edge_pulse_sims.demo.record import RobotRecord, RunRecord, size, whole
 

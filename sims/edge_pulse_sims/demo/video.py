@@ -16,6 +16,7 @@ from edge_pulse_cloud.learner.mujoco_warnings import log_mujoco_warnings
 from edge_pulse_device.mlp import MlpPolicy
 from edge_pulse_sims.demo.plan import TASK
 from edge_pulse_sims.demo.report import Clip
+from edge_pulse_sims.processes import python_code
 
 _CLIP_S = 5
 _WIDTH, _HEIGHT = 480, 320
@@ -85,7 +86,7 @@ def _try_rendering(backend: str) -> str | None:
     """Why `backend` fails, or None. A process tries it, since a bad one can abort the caller."""
     try:
         probe = subprocess.run(
-            [sys.executable, "-P", "-c", _PROBE],
+            python_code(_PROBE),
             env=os.environ | {"MUJOCO_GL": backend},
             stdin=subprocess.DEVNULL,
             capture_output=True,

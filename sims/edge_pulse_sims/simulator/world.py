@@ -5,7 +5,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from random import Random
 from tempfile import TemporaryDirectory
-from typing import Self
+
+from typing_extensions import Self
 
 from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse.keys.rotation import revoke_device, rotate_keys

@@ -7,6 +7,7 @@ import pytest
 from edge_pulse.cli.main import main
 from edge_pulse.protocol.device.reporter import Reporter
 from edge_pulse.protocol.download import Download
+from edge_pulse.subscribing.release_store import apply_all
 from edge_pulse.subscribing.selection import MAX_UNHEARD
 from edge_pulse_sims.link_profiles import PROFILES
 from edge_pulse_sims.simulator.workload import Training
@@ -172,3 +173,24 @@ def test_chunks_from_before_a_revocation_are_checked_against_the_new_head(world,
     device, _ = halfway_through_a_revocation(world)
     world.converge()  # the referee compares the weights
     assert failures.count("apply_failed") == 1 and device.current.version == 1
+
+
+@pytest.mark.parametrize("failing", ["patches", "everything", "storing"])
+def test_an_unexpected_failure_reaches_the_log_and_the_cloud(world, monkeypatch, failing):
+    def broken(base, *rest, **_):
+        if failing == "patches" and not base.nbytes:
+            return apply_all(base, *rest)
+        raise AttributeError("numpy has no such thing")
+
+    device, training, log = world.add_device(WIFI), Training(0, 1000, 0.1), []
+    world.publisher.publish(training.update())
+    world.converge()
+    monkeypatch.setattr(world.referee, "noticed", lambda who, n: log.append((who, n.message)))
+    if failing == "storing":
+        device.core.store.save = broken
+    else:
+        monkeypatch.setattr("edge_pulse.subscribing.sync.apply_all", broken)
+    world.publisher.publish(training.update())
+    assert closed(world).states == {"robot-1": "running" if failing == "patches" else "rejected"}
+    told = {who for who, message in log if "AttributeError('numpy has no such thing')" in message}
+    assert told == {"robot-1", "publisher-1"}
