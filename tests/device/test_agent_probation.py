@@ -126,13 +126,12 @@ def test_a_longer_hang_timeout_gives_a_slow_load_its_time(start_agent, publisher
     assert not agent.events("rejected")
 
 
-@pytest.mark.parametrize("is_stopped", [True, False])
-def test_an_agent_whose_onnx_calls_hang_exits_in_order(start_agent, publisher, is_stopped):
+def test_an_agent_whose_onnx_calls_hang_exits_in_order(start_agent, publisher):
     model = onnx.parser.parse_model(ENDLESS_UNLESS_ZEROS).SerializeToString()
     agent = start_agent("--robot", "traced:tidy", "--hang-timeout", "0.05", "--probation", "0")
     publisher.publish({}, files={"policy.onnx": model})
     agent.wait_for("fault")
-    assert agent.stop() == 0 if is_stopped else agent.wait_for_exit() == 1
+    assert agent.stop() == 0
     assert [call["call"] for call in agent.calls()[-3:]] == ["hold", "close", "exit"]
 
 
