@@ -2,13 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-arm lint docs
 
 demo: .venv/.demo
 	$(BIN)/edge-pulse demo $(ARGS)
 
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+
+test-arm: .venv/.dev .arm/python
+	$(BIN)/pytest -q tests/arm/same_bits.py
+	.arm/python -m pytest -q --timeout 600 @tests/arm/emulated.txt
+
+.arm/python: tools/arm_python.sh pyproject.toml constraints.txt | .venv/.dev
+	tools/arm_python.sh $(BIN)/python
 
 lint: .venv/.dev
 	$(BIN)/ruff check
