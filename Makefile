@@ -2,13 +2,38 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint docs
+# The library's and the agent's tests, which also run on the ends of the range that we support.
+STACK_TESTS := $(addprefix tests/,budget bundle catalogue cli codec containers device keys mqtt \
+	protocol publishing rollouts subscribing cloud/operations cloud/checkpoints \
+	cloud/training/test_distributed.py)
+STACK_oldest := python=3.10 numpy=1.26 "pytorch=2.6.*=cpu*"
+STACK_newest := python=3.13 "pytorch=*=cpu*"
+CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
+
+.PHONY: demo test test-oldest test-newest lint docs
 
 demo: .venv/.demo
 	$(BIN)/edge-pulse demo $(ARGS)
 
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
+
+test-oldest: .stacks/oldest/.ready .stacks/sqlite/lib
+test-oldest: PRELOAD := $(CURDIR)/.stacks/sqlite/lib/libsqlite3.so.0
+test-newest: .stacks/newest/.ready
+test-oldest test-newest: test-%:
+	PATH="$(CURDIR)/.stacks/$*/bin:$$PATH" LD_PRELOAD="$(PRELOAD)" OMP_NUM_THREADS=1 \
+		python -m pytest --numprocesses 4 --dist worksteal $(or $(ARGS),$(STACK_TESTS))
+
+.stacks/%/.ready: pyproject.toml
+	rm -rf $(@D)
+	$(CONDA) "$(CURDIR)/$(@D)" pip $(STACK_$*)
+	$(@D)/bin/python -m pip list --format freeze | grep -iE '^(numpy|torch)==' > $(@D)/pins.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/pins.txt --editable ".[test]"
+	@touch $@
+
+.stacks/sqlite/lib:
+	$(CONDA) "$(CURDIR)/$(@D)" sqlite=3.34
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -20,8 +45,8 @@ docs: .venv/.dev
 	$(BIN)/python -m tools.command_reference
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
-		{ echo "edge-pulse needs Python 3.11 or newer; try: make PYTHON=python3.11"; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+		{ echo "edge-pulse needs Python 3.10 or newer; try: make PYTHON=python3.10"; exit 1; }
 	$(PYTHON) -m venv .venv
 
 .venv/.demo: pyproject.toml constraints.txt | $(BIN)/python

@@ -146,7 +146,7 @@ class Versions:
     def note_kept(self, content: Content, was_stable: bool) -> None:
         self._db.run(
             "INSERT INTO kept VALUES (?, ?, ?, ?, (SELECT max(number) FROM revision)) "
-            "ON CONFLICT DO UPDATE SET used_at = excluded.used_at, "
+            "ON CONFLICT (channel, digest) DO UPDATE SET used_at = excluded.used_at, "
             "was_stable = was_stable OR excluded.was_stable",
             self._channel,
             *content,

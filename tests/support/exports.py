@@ -50,6 +50,7 @@ EXPORTERS = {
 
 def exported(kind, policy, path: Path):
     path.parent.mkdir(parents=True)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         EXPORTERS[kind](policy, str(path))
     return {file.name: file.read_bytes() for file in path.parent.iterdir()}

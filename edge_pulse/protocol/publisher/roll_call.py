@@ -34,6 +34,7 @@ _EXPECTED_S = 15.0  # for the first word of a device that is thought to be onlin
 _RETURN_S = 20.0  # for one that has lost its link; it tries again within 15 s
 _MORE_S = 45.0  # for the next of its rejections
 _STALLED_S = 120.0  # for one that keeps its link, and gets no further
+_RETRY_S = 10.0
 _SAY_S = 3.0
 _ECHO_S = 5.0
 _MOST_LOGGED = 20  # devices
@@ -67,7 +68,7 @@ class _Device:
     download: tuple[int, int] = (0, 0)
     fetched: tuple[bytes, int] = (b"", -1)  # a transfer, and the last chunk that it has asked for
     offline_at: float = inf
-    stalled_at: float = inf
+    moved_at: float = -inf  # when it last got further
 
 
 class RollCall:
@@ -146,8 +147,11 @@ class RollCall:
             fetched = message.id, max(message.indexes, default=0)
             if is_further := fetched[0] != device.fetched[0] or fetched > device.fetched:
                 device.fetched = fetched
-        if is_further or not device.is_heard:
-            device.stalled_at = now + _STALLED_S
+        is_new_fault = bool(
+            body and body.rejection and not (body.rejection.tag or device.rejection)
+        )
+        if is_further or is_new_fault or not device.is_heard:
+            device.moved_at = now
         device.is_heard = device.is_listed = True
         # Only its will shows it to be gone, since it is also silent while it prepares a release.
         device.offline_at = now if is_last else inf
@@ -163,9 +167,16 @@ class RollCall:
         awaited = []
         for name, device in self._devices.items():
             device.state = self._state_of(now, name, device, plan)
-            is_coming = device.state == "pending" and now < device.stalled_at
+            is_coming = device.state == "pending" and (
+                not device.is_heard or now < device.moved_at + _STALLED_S
+            )
             is_due = device.state == "stored" and (self._until_running or now < device.more_until)
-            if is_coming or (is_due and now < self._offline_at(device)):
+            # A fault of the device may pass, as when a snapshot follows a patch that failed.
+            is_trouble = device.state == "rejected" and not (
+                device.rejection and device.rejection.tag
+            )
+            is_retrying = is_trouble and now < device.moved_at + _RETRY_S
+            if is_coming or is_retrying or (is_due and now < self._offline_at(device)):
                 awaited.append(name)
         actions: list[Action] = []
         if now >= self._call_at and not self._calls:

@@ -112,7 +112,8 @@ def test_what_is_no_weight_may_be_anything(refusal, folder):
     storage = torch.tensor([1.0, 2.0, np.nan])
     callbacks = {"ModelCheckpoint": {"kth_value": torch.tensor(np.inf)}}
     torch.save({"state_dict": {"w": storage[:2]}, "callbacks": callbacks}, folder / "last.ckpt")
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         traced = torch.jit.trace(lambda x: x.maximum(torch.tensor(-np.inf)), torch.ones(2))
         traced.save(str(folder / "traced.pt"))
     constants = [tensor("fill", -np.inf), tensor("nothing", np.nan)]

@@ -200,7 +200,8 @@ def test_other_files_are_not_checkpoints(data, path):
 
 
 def test_torchscript_is_sent_to_files(path):
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         torch.jit.script(torch.nn.Linear(2, 2)).save(str(path))
     with pytest.raises(NotACheckpointError, match=r"TorchScript.*--files"):
         read_checkpoint(path)
