@@ -7,7 +7,7 @@ import random
 import socket
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from typing_extensions import Self
@@ -139,10 +139,10 @@ class FaultyLink:
         asyncio.run_coroutine_threadsafe(call(), self._loop).result()
 
     def _run(self) -> None:
-        # Leaving the runner cancels every task, which closes its sockets.
-        with self._listener, asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.get_loop().run_forever()
-            self._loop.remove_reader(self._listener)
+        with self._listener, contextlib.closing(self._loop) as loop:
+            loop.run_forever()
+            loop.remove_reader(self._listener)
+            loop.run_until_complete(_cancel(asyncio.all_tasks(loop)))  # which closes their sockets
 
     def _cut(self) -> None:
         for connection in self._connections:
@@ -188,10 +188,8 @@ class FaultyLink:
                 done, _ = await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
                 closed_by_peer = all(pump.exception() is None for pump in done)
             finally:
-                for pump in pumps:
-                    pump.cancel()
                 try:
-                    await asyncio.gather(*pumps, return_exceptions=True)
+                    await _cancel(pumps)
                 finally:
                     for end in (client, server):
                         (socket.socket.close if closed_by_peer else _reset)(end)
@@ -238,10 +236,13 @@ class FaultyLink:
                 in_flight.task_done()
                 delivered.set()
 
-        async with asyncio.TaskGroup() as group:
-            delivering = group.create_task(deliver())
-            await transmit()
-            delivering.cancel()
+        tasks = [self._loop.create_task(job) for job in (transmit(), deliver())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            await _cancel(tasks)
 
     async def _send(self, sink: socket.socket, piece: bytes, way: _Direction) -> None:
         piece = piece[: int(min(len(piece), self._bytes_until_cut))]
@@ -259,6 +260,12 @@ class FaultyLink:
     def _window_bytes(self, way: _Direction) -> float:
         flight_s = self._profile.delay_s + self._profile.jitter_s + _SLICE_S
         return min(way.bytes_per_s * flight_s, _MAX_WINDOW_BYTES) + _BUFFER_BYTES
+
+
+async def _cancel(tasks: Collection[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _piece_bytes(way: _Direction) -> int:

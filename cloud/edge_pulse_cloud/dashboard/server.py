@@ -186,7 +186,7 @@ class _Server(socketserver.ThreadingTCPServer):
                     connection.shutdown(socket.SHUT_RDWR)
 
     def handle_error(self, request: object, client_address: object) -> None:
-        if not isinstance(error := sys.exception(), OSError):  # a viewer may leave at any time
+        if not isinstance(error := sys.exc_info()[1], OSError):  # a viewer may leave at any time
             emit("dashboard_error", f"the dashboard failed a request: {error!r}", logging.ERROR)
 
 
