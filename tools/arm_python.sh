@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Makes .arm/python: Debian's arm64 Python under qemu-user, with this checkout and its aarch64 wheels.
-# It needs no root and installs nothing: apt reads the machine's sources, and keeps its state in .arm/.
+# Makes .arm/python: Debian's arm64 Python under qemu-user, with this clone and aarch64 wheels.
+# It needs no root and installs nothing: apt reads the machine's sources and writes only to .arm/.
 set -euo pipefail
 host_python=${1:?usage: tools/arm_python.sh PYTHON_WITH_PIP}
 cd "$(dirname "$0")/.."
@@ -13,7 +13,7 @@ fail() {
 }
 
 for tool in apt-get dpkg dpkg-deb; do
-  command -v $tool >/dev/null || fail "$tool is missing; run this on Debian, or in a Debian container"
+  command -v $tool >/dev/null || fail "$tool is missing; run this on Debian, or in its container"
 done
 
 # unpack ARCHITECTURE FOLDER PACKAGE...: with all that they depend on.
@@ -51,7 +51,7 @@ find "$arm/qemu/usr/bin" -name 'qemu-*' ! -name qemu-aarch64-static -delete
 unpack arm64 "$root" python3 libstdc++6
 
 # Python takes the script for its executable, so its children are emulated too, without binfmt_misc.
-# A Cortex-A76 has the instructions of a Raspberry Pi 5; qemu's default has many that no board has.
+# The processor is a Raspberry Pi 5's, since qemu's default has instructions that most boards lack.
 cat >"$root/usr/bin/emulated-python" <<'END'
 #!/bin/sh
 self=$(readlink -f "$0")
@@ -68,7 +68,8 @@ print("%d.%d" % sys.version_info[:2], os.confstr("CS_GNU_LIBC_VERSION").split(".
 read -r python_version glibc_minor <<<"$versions"
 mapfile -t platforms < <(seq -f --platform=manylinux_2_%g_aarch64 "$glibc_minor" -1 17)
 "$host_python" -m pip install --quiet --constraint constraints.txt --only-binary :all: \
-  --python-version "$python_version" "${platforms[@]}" --platform manylinux2014_aarch64 \
+  --no-warn-conflicts --python-version "$python_version" \
+  "${platforms[@]}" --platform manylinux2014_aarch64 \
   --target "$root/usr/lib/python3/dist-packages" --editable . hypothesis pytest pytest-timeout ||
   fail "pip cannot fetch the aarch64 wheels for Python $python_version; see its message above"
 

@@ -57,7 +57,11 @@ void tell_robot(const std::string& order) {
 }
 
 Vector observe() { return {1, 2, 3}; }
-void act(const Vector& a) { tell_robot("act " + std::to_string(a[0]) + " " + std::to_string(a[1])); }
+
+void act(const Vector& action) {
+  tell_robot("act " + std::to_string(action[0]) + " " + std::to_string(action[1]));
+}
+
 void hold() { tell_robot("hold"); }
 
 void complain(const std::string& reason) { std::fprintf(stderr, "%s\n", reason.c_str()); }
