@@ -39,7 +39,16 @@ from edge_pulse_device.timed_calls import exiting_past_hangs
 # long after every NumPy call that lets go of it, so Python's own 5 ms would add up to a tick.
 SWITCH_INTERVAL_S = 0.0002
 
-_LOOP_OPTIONS = ("episodes", "speed", "swap", "seed", "window", "explore", "hang_timeout")
+_LOOP_OPTIONS = (
+    "episodes",
+    "speed",
+    "swap",
+    "seed",
+    "window",
+    "explore",
+    "hang_timeout",
+    "allow_torchscript",
+)
 _HANDOVER_OPTIONS = (
     "on_update",
     "validate",
@@ -144,6 +153,12 @@ def _add_robot_arguments(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="add random noise to the actions when a release asks for it, and upload the "
         "experience for `train --from-fleet`",
+    )
+    robot.add_argument(
+        "--allow-torchscript",
+        action="store_true",
+        default=None,
+        help="run TorchScript releases, which are code, with the torch that is installed",
     )
     robot.add_argument(
         "--window",

@@ -101,6 +101,7 @@ class LoopSettings:
     explore: bool = False
     on_tick: Callable[[float], None] | None = None
     hang_timeout: float | None = None
+    allow_torchscript: bool = False
 
 
 class Supervisor(Protocol):

@@ -51,7 +51,8 @@ class Driver:
             raise EdgePulseError(f"{MAX_HANGING} calls of policies still hang; restart the agent")
         size = sum(map(len, release.files.values()))
         size += sum(tensor.nbytes for tensor in release.weights.values())
-        load = partial(prepare_policy, release, self._robot, self._own, self._settings.explore)
+        allowed = self._settings.explore, self._settings.allow_torchscript
+        load = partial(prepare_policy, release, self._robot, self._own, *allowed)
         limit_s = max(LOAD_TIMEOUT_S + size / 1e6, self._settings.hang_timeout or 0)
         with closing(TimedCalls()) as loader:
             return loader.call(load, limit_s)

@@ -8,6 +8,7 @@ from edge_pulse.bundle.operations import Operation, operations_of
 from edge_pulse.bundle.policy import POLICY_FILE, Clip, parse_policy
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_device.robot import Vector
+from edge_pulse_device.state import State, fitted
 
 
 class MlpPolicy:
@@ -28,6 +29,14 @@ class MlpPolicy:
 
     def reset(self) -> None:
         """There is no state to forget."""
+
+    @property
+    def state(self) -> State:
+        return {}
+
+    @state.setter
+    def state(self, state: State) -> None:
+        fitted(state, {})
 
     def __call__(self, observation: ArrayLike) -> Vector:
         """The action for one observation, as a new array. An overflow makes it non-finite."""

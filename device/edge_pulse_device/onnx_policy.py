@@ -18,6 +18,7 @@ from edge_pulse.containers.spans import MalformedError
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.extras import require_extra
 from edge_pulse_device.robot import Vector
+from edge_pulse_device.state import State, fitted
 from edge_pulse_device.timed_calls import when_given_up
 
 MAX_INPUT_VALUES = 2**24
@@ -71,6 +72,15 @@ class OnnxPolicy:
     def reset(self) -> None:
         """Set the recurrent state to zeros."""
         self._state = self._first_state
+
+    @property
+    def state(self) -> State:
+        """By the names of the inputs that it feeds."""
+        return {name: array.copy() for name, array in self._state.items()}
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._state = fitted(state, self._state)
 
     def __call__(self, observation: ArrayLike) -> Vector:
         """The action for one observation, as a new array."""

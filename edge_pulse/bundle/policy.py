@@ -1,6 +1,8 @@
 """The declarative description of a policy, shipped in a release as `policy.json`."""
 
-from collections.abc import Iterable
+import io
+import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 from typing import Annotated
 
@@ -151,11 +153,32 @@ def onnx_files(files: Iterable[str]) -> list[str]:
 
 def onnx_file(files: Iterable[str]) -> str:
     """The model that an agent runs."""
-    names = onnx_files(files)
-    usual = [name for name in names if PurePosixPath(name).name.lower() == "policy.onnx"]
+    return _one_of(onnx_files(files), "ONNX", "policy.onnx")
+
+
+def torchscript_files(files: Mapping[str, bytes]) -> list[str]:
+    """Found by content, since checkpoints have the same suffixes."""
+    return sorted(name for name, data in files.items() if _is_torchscript(data))
+
+
+def torchscript_file(files: Mapping[str, bytes]) -> str:
+    """The program that an agent runs."""
+    return _one_of(torchscript_files(files), "TorchScript", "policy.pt")
+
+
+def _is_torchscript(data: bytes) -> bool:
+    try:
+        entries = zipfile.ZipFile(io.BytesIO(data)).namelist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        return False
+    return any(entry.partition("/")[2] == "constants.pkl" for entry in entries)
+
+
+def _one_of(names: list[str], kind: str, usual_name: str) -> str:
+    usual = [name for name in names if PurePosixPath(name).name.lower() == usual_name]
     if len(usual or names) != 1:
         raise EdgePulseError(
-            f"the release has {len(names)} ONNX files ({', '.join(names) or 'none'}); "
-            "publish one, or name only the one to run policy.onnx"
+            f"the release has {len(names)} {kind} files ({', '.join(names) or 'none'}); "
+            f"publish one, or name only the one to run {usual_name}"
         )
     return (usual or names)[0]

@@ -1,0 +1,157 @@
+"""Runs a release's TorchScript file in torch. This is the only part of the agent that loads it."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from edge_pulse.errors import EdgePulseError
+from edge_pulse_device.robot import Vector
+from edge_pulse_device.state import State, fitted
+
+# They show which attributes are state, and torch optimises a program during its first calls.
+_TRIAL_STEPS = 16
+_RESETS = ("reset_memory", "reset")
+# An RNN lists its parameters a second time, in attributes that start so.
+_WEIGHT_LISTS = ("_flat_weights", "_all_weights")
+
+
+class TorchScriptPolicy:
+    """A program that takes one observation, and keeps any state in its own attributes."""
+
+    def __init__(self, name: str, program: bytes, observation_size: int) -> None:
+        self._name, self.observation_size = name, observation_size
+        # Worker threads spin between ticks, and can be a whole time slice late.
+        torch.set_num_threads(1)
+        with self._running(f"cannot load {name} in torch {torch.__version__}"):
+            self._module = torch.jit.load(io.BytesIO(program), map_location="cpu").eval()  # type: ignore[no-untyped-call]
+            self._owners = dict(_attributes(self._module))
+            self._saved = deepcopy({name: self._get(name) for name in self._owners})
+        floats = (p.dtype for p in self._module.parameters() if p.is_floating_point())
+        self._dtype = next(floats, torch.float32)
+        self._reset = _reset_method(self._module)
+        self._find_input_shape()
+        self.reset()
+        first = deepcopy({name: self._get(name) for name in self._owners})
+        for observation in np.random.default_rng(0).normal(
+            0, 0.1, (_TRIAL_STEPS, observation_size)
+        ):
+            self.action_size = self(observation).size
+        changed = [name for name in first if _differs(first[name], self._get(name))]
+        # Part of a state is worse than none.
+        is_plain = all(_same_shape(first[name], self._get(name)) for name in changed)
+        self._state_names = changed if is_plain else []
+        self.reset()
+
+    def reset(self) -> None:
+        """Put back what the file held, and call the program's own reset if it has one."""
+        with self._running(f"cannot reset {self._name}"):
+            for name, value in self._saved.items():
+                self._set(name, value.clone() if torch.is_tensor(value) else deepcopy(value))
+            if self._reset:
+                self._reset()
+
+    @property
+    def state(self) -> State:
+        """The attributes that a step changes, if all are numbers or tensors of a fixed shape."""
+        return {name: _array(self._get(name)) for name in self._state_names}
+
+    @state.setter
+    def state(self, state: State) -> None:
+        for name, array in fitted(state, self.state).items():
+            own = self._get(name)
+            self._set(name, torch.tensor(array).to(own) if torch.is_tensor(own) else array.item())
+
+    def __call__(self, observation: ArrayLike) -> Vector:
+        """The action for one observation, as a new array."""
+        with np.errstate(over="ignore"):
+            x = np.array(observation, dtype=np.float32)
+        if x.shape != (self.observation_size,):
+            raise EdgePulseError(
+                f"the policy takes a vector of {self.observation_size} values, "
+                f"and this observation has shape {x.shape}"
+            )
+        with self._running(f"{self._name} failed"):
+            action = self._module(torch.from_numpy(x.reshape(self._shape)).to(self._dtype))
+            if isinstance(action, tuple | list):  # as Stable-Baselines3 adds a value
+                action = action[0]
+            if not torch.is_tensor(action):
+                raise TypeError(f"it returns a {type(action).__name__}, and a tensor is needed")
+            return np.array(action.detach().float().numpy()).reshape(-1)
+
+    def _find_input_shape(self) -> None:
+        """The file does not say whether it takes a batch of one or a plain vector."""
+        failures = []
+        for shape in (1, self.observation_size), (self.observation_size,):
+            self._shape = shape
+            self.reset()
+            try:
+                self(np.zeros(self.observation_size))
+                return
+            except EdgePulseError as error:
+                failures.append(error)
+        raise EdgePulseError(
+            f"on the robot's {self.observation_size} inputs, {failures[0]}; publish a policy "
+            "trained for this robot, whose forward takes one observation"
+        )
+
+    def _get(self, name: str) -> Any:
+        return self._owners[name].getattr(name.rpartition(".")[2])
+
+    def _set(self, name: str, value: Any) -> None:
+        self._owners[name].setattr(name.rpartition(".")[2], value)
+
+    @staticmethod
+    @contextmanager
+    def _running(failure: str) -> Iterator[None]:
+        try:
+            with torch.no_grad():
+                yield
+        except Exception as error:  # its errors share no narrower base
+            # A TorchScript traceback ends in the cause.
+            lines = str(error).strip().splitlines() or [type(error).__name__]
+            cause = lines[-1] if "Traceback" in str(error) else lines[0]
+            raise EdgePulseError(f"{failure}: {cause:.300}") from error
+
+
+def _attributes(program: Any) -> Iterator[tuple[str, Any]]:
+    """The path and owner of all that could be state. No public call lists more than buffers."""
+    for path, module in program.named_modules():
+        parts = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]
+        fixed = {name for name, _ in (*parts["named_parameters"], *parts["named_children"])}
+        fixed |= {"training", "_is_full_backward_hook"}
+        for name, value in parts["named_attributes"]:
+            is_data = not isinstance(value, torch.ScriptObject)  # such as quantised weights
+            if is_data and name not in fixed and not name.startswith(_WEIGHT_LISTS):
+                yield f"{path}.{name}".lstrip("."), module._c
+
+
+def _reset_method(module: Any) -> Any:
+    """One that needs an argument is passed over: nothing says what to give it."""
+    for name in _RESETS:
+        schema = getattr(getattr(module, name, None), "schema", None)
+        if schema and all(argument.has_default_value() for argument in schema.arguments[1:]):
+            return getattr(module, name)
+    return None
+
+
+def _array(value: Any) -> Any:
+    if not torch.is_tensor(value):
+        return np.array(value)
+    return (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy().copy()
+
+
+def _differs(old: Any, new: Any) -> bool:
+    if torch.is_tensor(old) and torch.is_tensor(new):
+        return not torch.equal(old, new)
+    return repr(old) != repr(new)
+
+
+def _same_shape(old: Any, new: Any) -> bool:
+    plain = torch.Tensor | int | float
+    return isinstance(old, plain) and isinstance(new, plain) and np.shape(old) == np.shape(new)
