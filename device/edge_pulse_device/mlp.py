@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from edge_pulse import Release
-from edge_pulse.bundle.operations import Operation, operations_of
+from edge_pulse.bundle.operations import Cell, Operation, operations_of
 from edge_pulse.bundle.policy import POLICY_FILE, Clip, parse_policy
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_device.robot import Vector
@@ -12,7 +12,7 @@ from edge_pulse_device.state import State, fitted
 
 
 class MlpPolicy:
-    """A feed-forward policy. Building it checks every step, so that calling it cannot fail."""
+    """A chain of steps. Building it checks every step, so that calling it cannot fail."""
 
     def __init__(self, release: Release) -> None:
         if POLICY_FILE not in release.files:
@@ -24,19 +24,29 @@ class MlpPolicy:
         self.observation_size = description.observation_size
         self.action_size = description.action_size
         self._operations = operations_of(description, release.weights)
+        self._cells = [each for each in self._operations if isinstance(each, Cell)]
         self.ends_in_clip = any(isinstance(step, Clip) for step in description.steps[-1:])
         self.clip: Operation = self._operations.pop() if self.ends_in_clip else lambda x: x
 
     def reset(self) -> None:
-        """There is no state to forget."""
+        """Set any recurrent state to zeros."""
+        for cell in self._cells:
+            cell.state = {name: np.zeros_like(vector) for name, vector in cell.state.items()}
 
     @property
     def state(self) -> State:
-        return {}
+        """h0, c0, h1 and so on, counting the recurrent layers."""
+        return {
+            f"{name}{layer}": vector.copy()
+            for layer, cell in enumerate(self._cells)
+            for name, vector in cell.state.items()
+        }
 
     @state.setter
     def state(self, state: State) -> None:
-        fitted(state, {})
+        state = fitted(state, self.state)
+        for layer, cell in enumerate(self._cells):
+            cell.state = {name: state[f"{name}{layer}"] for name in cell.state}
 
     def __call__(self, observation: ArrayLike) -> Vector:
         """The action for one observation, as a new array. An overflow makes it non-finite."""

@@ -185,12 +185,19 @@ def _replay(gates: Gates, policy: Callable[[_Rows], Any]) -> None:
         errors = np.abs(action.astype(np.float64) - expected) / np.maximum(1, np.abs(expected))
         if not (errors <= gates.tolerance).all():
             worst = int(np.argmax(errors))
+            order = "; it is recurrent, so probes must be an episode's first steps, in order"
             raise EdgePulseError(
                 f"on probe {number}, action {worst + 1} is {action[worst]:.6g} here and "
                 f"{expected[worst]:.6g} in the trainer, beyond the tolerance of "
                 f"{gates.tolerance:g}; check the activation, normaliser and limits, and allow "
                 "for any rounding of the published weights"
+                + (order if _is_recurrent(policy) else "")
             )
+
+
+def _is_recurrent(policy: object) -> bool:
+    state = getattr(policy, "state", None)
+    return isinstance(state, dict) and bool(state)
 
 
 def _checked_name(kind: str, name: object) -> str:

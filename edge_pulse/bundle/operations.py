@@ -16,9 +16,11 @@ from edge_pulse.bundle.policy import (
     Gelu,
     LeakyRelu,
     Linear,
+    Lstm,
     Mish,
     Normalize,
     PolicyDescription,
+    Recurrent,
     Relu,
     Rescale,
     Selu,
@@ -44,18 +46,53 @@ def _gelu(x: _Vector) -> _Vector:
     return x * (1 + erf) / 2
 
 
+def _sigmoid(x: _Vector) -> _Vector:
+    return np.reciprocal(1 + np.exp(-x))
+
+
 _ACTIVATIONS: dict[type[Step], Operation] = {
     Tanh: np.tanh,
     Relu: lambda x: np.maximum(x, 0),
     Elu: lambda x: np.where(x > 0, x, np.expm1(x)),
     Selu: lambda x: np.where(x > 0, _SELU_SCALE * x, _SELU_SCALE * _SELU_ALPHA * np.expm1(x)),
     LeakyRelu: lambda x: np.where(x > 0, x, 0.01 * x),
-    Sigmoid: lambda x: 1 / (1 + np.exp(-x)),
+    Sigmoid: _sigmoid,
     Softplus: lambda x: np.logaddexp(x, 0),
     Silu: lambda x: x / (1 + np.exp(-x)),
     Mish: lambda x: x * np.tanh(np.logaddexp(x, 0)),
     Gelu: _gelu,
 }
+
+
+class Cell:
+    """The operation of a recurrent step. `state` has its vectors: h, and for an LSTM also c."""
+
+    def __init__(self, step: Recurrent, tensors: _Tensors, inputs: int) -> None:
+        is_lstm = isinstance(step, Lstm)
+        gates = 4 if is_lstm else 3
+        self._from_input, rows = _linear(Linear(step.weight_ih, step.bias_ih), tensors, inputs)
+        self.size = rows // gates
+        shape = _float32(tensors, step.weight_hh).shape
+        if rows % gates or shape != (rows, self.size):
+            raise EdgePulseError(
+                f"{step.weight_ih!r} has {rows} rows and {step.weight_hh!r} has shape {shape}; "
+                f"for n units, {gates}n and ({gates}n, n) are needed"
+            )
+        self._from_state, _ = _linear(Linear(step.weight_hh, step.bias_hh), tensors, self.size)
+        self.state = {name: np.zeros(self.size, np.float32) for name in ("hc" if is_lstm else "h")}
+
+    def __call__(self, x: _Vector) -> _Vector:
+        h = self.state["h"]
+        new, old = (y.reshape(-1, self.size) for y in (self._from_input(x), self._from_state(h)))
+        if "c" in self.state:
+            gates = new + old
+            admit, keep, _, show = _sigmoid(gates)
+            c = keep * self.state["c"] + admit * np.tanh(gates[2])
+            self.state = {"h": show * np.tanh(c), "c": c}
+        else:
+            recall, keep = _sigmoid(new[:2] + old[:2])
+            self.state = {"h": (1 - keep) * np.tanh(new[2] + recall * old[2]) + keep * h}
+        return self.state["h"].copy()
 
 
 def operations_of(description: PolicyDescription, tensors: _Tensors) -> list[Operation]:
@@ -83,6 +120,9 @@ def _build(step: Step, tensors: _Tensors, size: int) -> tuple[Operation, int]:
     match step:
         case Linear():
             return _linear(step, tensors, size)
+        case Recurrent():
+            cell = Cell(step, tensors, size)
+            return cell, cell.size
         case Normalize():
             return _normalize(step, tensors, size), size
         case Clip():
@@ -108,10 +148,11 @@ def _linear(step: Linear, tensors: _Tensors, size: int) -> tuple[Operation, int]
     outputs = len(weight)
     # Not `weight @ x`: BLAS gives a large product to worker threads, which spin between ticks and
     # can be a whole time slice late. Row by row, it stays on this thread.
+    rows = weight[:, np.newaxis]
     if step.bias is None:
-        return lambda x: np.vecdot(weight, x), outputs
+        return lambda x: (rows @ x)[:, 0], outputs
     bias = _finite(step.bias, _vector(tensors, step.bias, outputs))
-    return lambda x: np.vecdot(weight, x) + bias, outputs
+    return lambda x: (rows @ x)[:, 0] + bias, outputs
 
 
 def _normalize(step: Normalize, tensors: _Tensors, size: int) -> Operation:

@@ -14,6 +14,7 @@ from edge_pulse.errors import EdgePulseError
 POLICY_FILE = "policy.json"
 POLICY_FORMAT = 1
 ONNX_FORMAT = 2
+RECURRENT_FORMAT = 3
 MAX_STEPS = 1024
 
 _Size = Annotated[int, msgspec.Meta(ge=1)]
@@ -44,6 +45,23 @@ class Linear(_Step, frozen=True):
 
     weight: str
     bias: str | None = None
+
+
+class Recurrent(_Step, frozen=True):
+    """One layer that keeps state from step to step, with its tensors laid out as in torch."""
+
+    weight_ih: str
+    weight_hh: str
+    bias_ih: str | None = None
+    bias_hh: str | None = None
+
+
+class Lstm(Recurrent, frozen=True):
+    """As `torch.nn.LSTMCell`."""
+
+
+class Gru(Recurrent, frozen=True):
+    """As `torch.nn.GRUCell`."""
 
 
 class Clip(_Step, frozen=True):
@@ -107,7 +125,7 @@ class Gelu(_Step, frozen=True):
 
 
 Activation = Tanh | Relu | Elu | Selu | LeakyRelu | Sigmoid | Softplus | Silu | Mish | Gelu
-Step = Normalize | Standardize | Linear | Clip | Rescale | First | Activation
+Step = Normalize | Standardize | Linear | Lstm | Gru | Clip | Rescale | First | Activation
 
 
 class PolicyDescription(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -118,8 +136,14 @@ class PolicyDescription(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     steps: Annotated[tuple[Step, ...], msgspec.Meta(max_length=MAX_STEPS)]
     format: int = POLICY_FORMAT
 
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(step, Recurrent) for step in self.steps)
+
     def to_json(self) -> bytes:
-        return msgspec.json.encode(self)
+        """In the oldest format that holds its steps, so that the most agents can run it."""
+        needed = RECURRENT_FORMAT if self.is_recurrent else self.format
+        return msgspec.json.encode(msgspec.structs.replace(self, format=needed))
 
 
 class OnnxDescription(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -135,16 +159,28 @@ class OnnxDescription(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return msgspec.json.encode(self)
 
 
+_WITH_STEPS = {POLICY_FORMAT: PolicyDescription, RECURRENT_FORMAT: PolicyDescription}
+
+
 def parse_description(text: bytes) -> PolicyDescription | OnnxDescription:
     """Read a `policy.json`. Unknown fields are refused, since ignoring one could change actions."""
     kinds: dict[int, type[PolicyDescription | OnnxDescription]]
-    kinds = {POLICY_FORMAT: PolicyDescription, ONNX_FORMAT: OnnxDescription}
-    return parse_versioned(kinds, text, POLICY_FILE)
+    kinds = {**_WITH_STEPS, ONNX_FORMAT: OnnxDescription}
+    description = parse_versioned(kinds, text, POLICY_FILE)
+    return description if isinstance(description, OnnxDescription) else _checked(description)
 
 
 def parse_policy(text: bytes) -> PolicyDescription:
     """Read a `policy.json` that must have steps."""
-    return parse_versioned({POLICY_FORMAT: PolicyDescription}, text, POLICY_FILE)
+    return _checked(parse_versioned(_WITH_STEPS, text, POLICY_FILE))
+
+
+def _checked(description: PolicyDescription) -> PolicyDescription:
+    if description.is_recurrent and description.format != RECURRENT_FORMAT:
+        raise EdgePulseError(
+            f'{POLICY_FILE} has an lstm or gru step; give it "format": {RECURRENT_FORMAT}'
+        )
+    return description
 
 
 def onnx_files(files: Iterable[str]) -> list[str]:

@@ -40,7 +40,7 @@ def parse_versioned(kinds: Mapping[int, type[_Parsed]], data: bytes, name: str) 
         if found not in kinds:
             raise EdgePulseError(
                 f"{name} has format {found} and this edge-pulse reads "
-                f"{' and '.join(map(str, kinds))}; upgrade edge-pulse"
+                f"{', '.join(map(str, sorted(kinds)))}; upgrade edge-pulse"
             )
         return msgspec.json.decode(text, type=kinds[found])
     except (msgspec.DecodeError, RecursionError) as error:

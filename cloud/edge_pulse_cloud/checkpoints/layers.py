@@ -1,4 +1,4 @@
-"""Turns the layers of a torch Sequential into policy steps."""
+"""Turns the layers of a torch Sequential, LSTM or GRU into policy steps."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from edge_pulse.bundle import policy
-from edge_pulse.bundle.policy import Linear, Step
+from edge_pulse.bundle.policy import Gru, Linear, Lstm, Step
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.errors import EdgePulseError
 
@@ -58,19 +58,36 @@ def linears_in(tensors: Mapping[str, Array], sequential: str) -> list[Linear]:
     return layers
 
 
+def cells_in(tensors: Mapping[str, Array], rnn: str) -> list[Lstm | Gru]:
+    """The layers of a torch LSTM or GRU, which its number of gates tells apart."""
+    cells: list[Lstm | Gru] = []
+    while f"{rnn}.weight_ih_l{len(cells)}" in tensors:
+        parts = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
+        ih, hh, *biases = (f"{rnn}.{part}_l{len(cells)}" for part in parts)
+        is_whole = hh in tensors and tensors[ih].ndim == tensors[hh].ndim == 2
+        rows, units = tensors[hh].shape if is_whole else (0, 0)
+        if not rows or rows != len(tensors[ih]) or rows not in (3 * units, 4 * units):
+            raise CannotRunError(f"{rnn!r} is not a plain LSTM or GRU")
+        kind = Lstm if rows == 4 * units else Gru
+        cells.append(kind(ih, hh, *(bias if bias in tensors else None for bias in biases)))
+    return cells
+
+
 def chained(layers: Sequence[Linear], activation: Sequence[Step]) -> list[Step]:
     """The layers, with the activation between them and not after the last."""
     return [*(step for layer in layers[:-1] for step in (layer, *activation)), layers[-1]]
 
 
-def sizes_of(tensors: Mapping[str, Array], layers: Sequence[Linear]) -> list[int]:
+def sizes_of(tensors: Mapping[str, Array], layers: Sequence[Linear | Lstm | Gru]) -> list[int]:
     """The number of inputs, and then each layer's number of outputs."""
-    sizes = [tensors[layers[0].weight].shape[1]]
+    sizes: list[int] = []
     for layer in layers:
-        outputs, inputs = tensors[layer.weight].shape
+        name = layer.weight if isinstance(layer, Linear) else layer.weight_ih
+        outputs, inputs = tensors[name].shape
+        sizes = sizes or [inputs]
         if inputs != sizes[-1]:
-            raise CannotRunError(f"{layer.weight!r} takes {inputs} values and follows {sizes[-1]}")
-        sizes.append(outputs)
+            raise CannotRunError(f"{name!r} takes {inputs} values and follows {sizes[-1]}")
+        sizes.append(outputs if isinstance(layer, Linear) else tensors[layer.weight_hh].shape[1])
     return sizes
 
 

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from edge_pulse.bundle.gates import Gates
-from edge_pulse.bundle.policy import POLICY_FILE, Linear, PolicyDescription
+from edge_pulse.bundle.policy import POLICY_FILE, Gru, Linear, Lstm, PolicyDescription
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.checkpoints.contents import Actor, NotACheckpointError, reading
 from edge_pulse_cloud.checkpoints.folder_checks import checked_files
 from edge_pulse_cloud.checkpoints.folders import read_files
 from edge_pulse_cloud.checkpoints.formats import open_contents
+from edge_pulse_cloud.checkpoints.layers import sizes_of
 from edge_pulse_cloud.checkpoints.options import ReadOptions
 from edge_pulse_cloud.checkpoints.selection import select, taken_note
 
@@ -74,8 +75,8 @@ def _verdict(
     if missing := [name for name in actor.weights if name not in weights]:
         return None, f"{plain} {missing[0]!r} is excluded"
     description = actor.description
-    layers = [weights[step.weight] for step in description.steps if isinstance(step, Linear)]
-    sizes = "-".join(map(str, [description.observation_size, *map(len, layers)]))
+    layers = [step for step in description.steps if isinstance(step, Linear | Lstm | Gru)]
+    sizes = "-".join(map(str, sizes_of(weights, layers)))
     steps = ", ".join(str(step.__struct_config__.tag) for step in description.steps)
     return description, f"{POLICY_FILE} runs it as {sizes}: {steps}"
 

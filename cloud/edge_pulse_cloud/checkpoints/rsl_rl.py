@@ -21,6 +21,7 @@ from edge_pulse_cloud.checkpoints.layers import (
     ACTIVATION_NAMES,
     CannotRunError,
     activation_steps,
+    cells_in,
     chained,
     linears_in,
     sizes_of,
@@ -34,9 +35,16 @@ _NOISE = re.compile(r"(log_)?std|distribution\.(log_)?std_param")
 _TRAINING_ONLY = re.compile(
     r"(teacher|privileged|rnd|memory_[ct]|discriminator|amp|infos|return_normalizer)[._]"
 )
-_RECURRENT = re.compile(r"(memory_[as]|rnn)\.")
 _SINCE_VERSION_2 = re.compile(r"log_std|(actor_)?obs_norm|rnd_state_dict")
-_PLAIN_MODELS = (None, "ActorCritic", "StudentTeacher", "MLPModel")
+_PLAIN_MODELS = (
+    None,
+    "ActorCritic",
+    "ActorCriticRecurrent",
+    "StudentTeacher",
+    "StudentTeacherRecurrent",
+    "MLPModel",
+    "RNNModel",
+)
 _STATE_DEPENDENT = "HeteroscedasticGaussianDistribution"
 
 
@@ -44,6 +52,7 @@ _STATE_DEPENDENT = "HeteroscedasticGaussianDistribution"
 class Layout:
     key: str
     mlp: str
+    rnn: str  # before the MLP, if the actor is recurrent
     normalisers: tuple[str, ...]
 
     @property
@@ -55,10 +64,17 @@ class Layout:
 # Version 1 has no normaliser, 2 keeps it beside the model and 3 inside it. From 4 on, the actor is
 # a model of its own. A student is the actor that distillation trains.
 _LAYOUTS = (
-    Layout("model_state_dict", "actor", ("actor_obs_normalizer", "obs_norm_state_dict")),
-    Layout("model_state_dict", "student", ("student_obs_normalizer", "obs_norm_state_dict")),
-    Layout("actor_state_dict", "mlp", ("obs_normalizer",)),
-    Layout("student_state_dict", "mlp", ("obs_normalizer",)),
+    Layout(
+        "model_state_dict", "actor", "memory_a.rnn", ("actor_obs_normalizer", "obs_norm_state_dict")
+    ),
+    Layout(
+        "model_state_dict",
+        "student",
+        "memory_s.rnn",
+        ("student_obs_normalizer", "obs_norm_state_dict"),
+    ),
+    Layout("actor_state_dict", "mlp", "rnn.rnn", ("obs_normalizer",)),
+    Layout("student_state_dict", "mlp", "rnn.rnn", ("obs_normalizer",)),
 )
 
 
@@ -106,7 +122,7 @@ def _notes_on(settings: Settings, actor: Actor) -> tuple[str, ...]:
     if actor.description and _short(settings.model_class) not in _PLAIN_MODELS:
         notes.append(
             f"warning: the run used the class {settings.model_class}; if that does more than "
-            "rsl_rl's MLP, actions will differ, so check them with --probes"
+            "rsl_rl's own, actions will differ, so check them with --probes"
         )
     return tuple(notes)
 
@@ -165,19 +181,17 @@ def _describe(
     settings: Settings,
     activation: Callable[[], tuple[Step, ...]],  # asked for only if the actor can be run
 ) -> PolicyDescription:
-    if any(map(_RECURRENT.match, weights)):
-        raise CannotRunError("it is recurrent")
     distribution = _short(settings.distribution_class)
     if distribution not in (None, "GaussianDistribution", _STATE_DEPENDENT):
         raise CannotRunError(f"its actions pass through a {distribution}")
-    layers = linears_in(weights, layout.mlp)
-    used = tensors_named_by(layers)
+    cells, layers = cells_in(weights, layout.rnn), linears_in(weights, layout.mlp)
+    used = tensors_named_by([*cells, *layers])
     normaliser = next((name for name in layout.normalisers if f"{name}._mean" in weights), None)
     for name in weights:
         is_statistic = normaliser and name.startswith(f"{normaliser}.")
         if name not in used and not is_statistic and not _NOISE.fullmatch(name):
-            raise CannotRunError(f"{name!r} is no part of a plain MLP")
-    sizes = sizes_of(weights, layers)
+            raise CannotRunError(f"{name!r} is no part of a plain MLP, LSTM or GRU")
+    sizes = sizes_of(weights, [*cells, *layers])
     before: list[Step] = []
     if normaliser:
         mean, std = f"{normaliser}._mean", f"{normaliser}._std"
@@ -194,7 +208,7 @@ def _describe(
     after: list[Step] = [First(actions)] if actions != sizes[-1] else []
     if limit := settings.clip_actions:  # as RslRlVecEnvWrapper.step does
         after.append(Clip(-limit, limit))
-    steps = (*before, *chained(layers, activation()), *after)
+    steps = (*before, *cells, *chained(layers, activation()), *after)
     return PolicyDescription(sizes[0], actions, steps)
 
 

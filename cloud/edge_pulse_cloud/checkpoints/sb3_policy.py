@@ -14,6 +14,7 @@ from edge_pulse_cloud.checkpoints.contents import Actor
 from edge_pulse_cloud.checkpoints.layers import (
     CannotRunError,
     activation_steps,
+    cells_in,
     chained,
     linear_at,
     linears_in,
@@ -21,7 +22,8 @@ from edge_pulse_cloud.checkpoints.layers import (
     tensors_named_by,
 )
 
-_ON_POLICY = "stable_baselines3.common.policies.ActorCriticPolicy"
+_RECURRENT = "sb3_contrib.common.recurrent.policies.RecurrentActorCriticPolicy"
+_ON_POLICY = ("stable_baselines3.common.policies.ActorCriticPolicy", _RECURRENT)
 _SAC = "stable_baselines3.sac.policies.SACPolicy"
 _TD3 = "stable_baselines3.td3.policies.TD3Policy"  # DDPG's too
 FLATTEN = "stable_baselines3.common.torch_layers.FlattenExtractor"
@@ -54,6 +56,7 @@ class Sb3Policy:
     squash_output: bool = False  # for PPO and A2C; the others always squash
     clip_mean: float = 2.0  # for SAC with gSDE
     observation_keys: tuple[str, ...] = ()  # if the environment's observations are a Dict
+    is_saved: bool = False  # a live model's probes are taken one by one, without state
 
     @property
     def has_goal(self) -> bool:
@@ -107,15 +110,18 @@ def _describe(
         raise CannotRunError("it takes images")
     if len(policy.observation_shape) > 2:
         raise CannotRunError("its observations have more than two axes, as images do")
-    if "Recurrent" in policy.policy_class:
-        raise CannotRunError("it is recurrent")
-    if policy.policy_class not in (_ON_POLICY, _SAC, _TD3):
-        raise CannotRunError(f"its class is {policy.policy_class}, not the MlpPolicy of SB3")
+    if policy.policy_class == _RECURRENT and not policy.is_saved:
+        raise CannotRunError("it is recurrent; save it, and use `publish` or `watch`")
+    if policy.policy_class not in (*_ON_POLICY, _SAC, _TD3):
+        raise CannotRunError(
+            f"its class is {policy.policy_class}, not the MlpPolicy or MlpLstmPolicy of SB3"
+        )
     if policy.extractor != FLATTEN:
         raise CannotRunError(f"it has a custom features extractor, {policy.extractor}")
 
     layers = _layers(weights, policy.policy_class)
-    sizes = sizes_of(weights, layers)
+    cells = cells_in(weights, "lstm_actor")
+    sizes = sizes_of(weights, [*cells, *layers])
     inputs, actions = math.prod(policy.observation_shape), np.size(policy.action_limits[0])
     if (sizes[0], sizes[-1]) != (inputs, actions):
         raise CannotRunError(
@@ -124,18 +130,19 @@ def _describe(
         )
     steps = [
         *(_normalising(weights, normaliser, inputs) if normaliser else ()),
+        *cells,
         *chained(layers, activation_steps(policy.activation_name)),
         *_limiting(weights, policy),
     ]
     used = tensors_named_by(steps)
     for name in weights:
         if name not in used and not _NOISE.match(name):
-            raise CannotRunError(f"{name!r} is no part of a plain MLP")
+            raise CannotRunError(f"{name!r} is no part of a plain MLP or LSTM")
     return PolicyDescription(inputs, actions, tuple(steps))
 
 
 def _layers(weights: Mapping[str, Array], policy_class: str) -> list[Linear]:
-    if policy_class == _ON_POLICY:
+    if policy_class in _ON_POLICY:
         return [
             *linears_in(weights, "mlp_extractor.shared_net"),  # until SB3 1.7
             *linears_in(weights, "mlp_extractor.policy_net"),
@@ -163,7 +170,7 @@ def _normalising(weights: Mapping[str, Array], normaliser: Normaliser, inputs: i
 
 
 def _limiting(weights: Mapping[str, Array], policy: Sb3Policy) -> list[Step]:
-    if policy.policy_class == _ON_POLICY and not policy.squash_output:
+    if policy.policy_class in _ON_POLICY and not policy.squash_output:
         return [Clip("action_low", "action_high")] if "action_low" in weights else []
     if "action_low" not in weights:
         raise CannotRunError("it squashes its actions into limits that are not finite")

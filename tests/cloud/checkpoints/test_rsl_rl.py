@@ -112,6 +112,19 @@ def test_each_version_ships_its_actor_and_normaliser_alone(version, saved):
     assert checkpoint.metadata == {"step": 950}
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("version", ["1", "2", "2 distilled", "3"])
+def test_the_memory_of_older_versions_ships_without_the_critics(version, kind, saved):
+    actor, rnn = mlp(), kind(6, 6, num_layers=2)
+    norm = nn.Identity() if version == "1" else Normaliser()
+    parts = LAYOUTS[version](actor, norm)
+    own, other = ("memory_s", "memory_t") if "distilled" in version else ("memory_a", "memory_c")
+    parts["model_state_dict"].update(state(**{own: module(rnn=rnn), other: module(rnn=kind(9, 6))}))
+    checkpoint = read_checkpoint(saved(parts), ELU)
+    assert_acts_like(lambda sequence: actor(rnn(norm(sequence))[0]), checkpoint)
+    assert not any(name.startswith(other) for name in checkpoint.weights)
+
+
 def test_the_activation_is_asked_for_and_never_guessed(saved):
     with pytest.raises(EdgePulseError, match="pass --activation"):
         read_checkpoint(saved(LAYOUTS["1"](mlp(), None)))
@@ -128,8 +141,8 @@ def test_state_dependent_noise_is_dropped_from_the_actions(saved):
 @pytest.mark.parametrize(
     ("key", "parts", "reason"),
     [
-        ("model", {"actor": mlp(), "memory_a": module(rnn=nn.LSTM(3, 6))}, "recurrent"),
-        ("actor", {"mlp": mlp(), "rnn": module(rnn=nn.GRU(3, 6))}, "recurrent"),
+        ("model", {"actor": mlp(), "memory_a": module(rnn=nn.RNN(3, 6))}, "plain LSTM"),
+        ("actor", {"mlp": mlp(), "rnn": module(rnn=nn.GRU(3, 3, bidirectional=True))}, "_reverse"),
         ("model", {"actor": mlp(), "estimator": nn.Linear(2, 2)}, "'estimator.weight'"),
         ("model", {"actor": mlp(2, nn.Tanh()), "std": noise()}, "follows its last layer"),
         ("actor", {"mlp": mlp(4, nn.Unflatten(-1, (2, 2)))}, "Beta"),
