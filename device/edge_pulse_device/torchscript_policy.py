@@ -25,31 +25,19 @@ class TorchScriptPolicy:
     """A program that takes one observation, and keeps any state in its own attributes."""
 
     def __init__(self, name: str, program: bytes, observation_size: int) -> None:
-        self._name, self.observation_size = name, observation_size
+        self._name, self._program, self.observation_size = name, program, observation_size
         # Worker threads spin between ticks, and can be a whole time slice late.
         torch.set_num_threads(1)
-        with self._running(f"cannot load {name} in torch {torch.__version__}"):
-            self._module = torch.jit.load(io.BytesIO(program), map_location="cpu").eval()  # type: ignore[no-untyped-call]
-            self._owners = dict(_attributes(self._module))
-            self._saved = deepcopy({name: self._get(name) for name in self._owners})
-        floats = (p.dtype for p in self._module.parameters() if p.is_floating_point())
-        self._dtype = next(floats, torch.float32)
-        self._reset = _reset_method(self._module)
+        self._must_reload = False
+        self._load()
         self._find_input_shape()
-        self.reset()
-        first = deepcopy({name: self._get(name) for name in self._owners})
-        for observation in np.random.default_rng(0).normal(
-            0, 0.1, (_TRIAL_STEPS, observation_size)
-        ):
-            self.action_size = self(observation).size
-        changed = [name for name in first if _differs(first[name], self._get(name))]
-        # Part of a state is worse than none.
-        is_plain = all(_same_shape(first[name], self._get(name)) for name in changed)
-        self._state_names = changed if is_plain else []
+        self._find_state()
         self.reset()
 
     def reset(self) -> None:
         """Put back what the file held, and call the program's own reset if it has one."""
+        if self._must_reload:
+            self._load()
         with self._running(f"cannot reset {self._name}"):
             for name, value in self._saved.items():
                 self._set(name, value.clone() if torch.is_tensor(value) else deepcopy(value))
@@ -83,6 +71,32 @@ class TorchScriptPolicy:
             if not torch.is_tensor(action):
                 raise TypeError(f"it returns a {type(action).__name__}, and a tensor is needed")
             return np.array(action.detach().float().numpy()).reshape(-1)
+
+    def _load(self) -> None:
+        with self._running(f"cannot load {self._name} in torch {torch.__version__}"):
+            file = io.BytesIO(self._program)
+            self._module = torch.jit.load(file, map_location="cpu").eval()  # type: ignore[no-untyped-call]
+            self._owners = dict(_attributes(self._module))
+            self._saved = deepcopy({name: self._get(name) for name in self._owners})
+        floats = (p.dtype for p in self._module.parameters() if p.is_floating_point())
+        self._dtype = next(floats, torch.float32)
+        self._reset = _reset_method(self._module)
+
+    def _find_state(self) -> None:
+        trial = np.random.default_rng(0).normal(0, 0.1, (_TRIAL_STEPS, self.observation_size))
+        self.reset()
+        first = deepcopy({name: self._get(name) for name in self._owners})
+        actions, changed = [], set()
+        for observation in trial:
+            actions.append(self(observation))
+            changed |= {name for name in first if _differs(first[name], self._get(name))}
+        self.action_size = actions[0].size
+        is_plain = all(_same_shape(first[name], self._get(name)) for name in changed)
+        self.reset()
+        # Tracing can leave state in a constant, which only loading puts back.
+        self._must_reload = not np.allclose(self(trial[0]), actions[0], atol=1e-5, equal_nan=True)
+        # Part of a state is worse than none.
+        self._state_names = sorted(changed) if is_plain and not self._must_reload else []
 
     def _find_input_shape(self) -> None:
         """The file does not say whether it takes a batch of one or a plain vector."""

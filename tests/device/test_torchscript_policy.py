@@ -78,6 +78,17 @@ class History(nn.Module):
         return torch.ones(6) * len(self.seen), x.sum()
 
 
+class Summing(nn.Module):
+    """Tracing makes its state a constant of the graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.total = torch.zeros(1, 6)
+
+    def forward(self, x):
+        return self.total.add_(x[:, :6]).clone()
+
+
 class Unbatched(nn.Module):
     def forward(self, x):
         return torch.mv(torch.eye(17), x)[:6]
@@ -116,6 +127,7 @@ def mlp():
         mlp,
         lambda: mlp().double(),
         lambda: torch.jit.trace(mlp().eval(), OBSERVATIONS[:1]),
+        lambda: torch.jit.trace(Summing(), OBSERVATIONS[:1], check_trace=False),
         lambda: torch.jit.freeze(torch.jit.script(mlp().eval())),
     ],
 )
@@ -162,7 +174,7 @@ def test_what_cannot_run_is_explained():
     program = saved(mlp())
     torch.save(mlp().state_dict(), checkpoint := io.BytesIO())
     for files, size, message in [
-        (Memory(), 5, "robot's 5 inputs.*Expected 17, got 5"),
+        (Memory(), 5, "robot's 5 inputs, motion.pt failed: .*17"),
         (TwoInputs(), 17, "missing value for argument 'h'"),
         (Wordy(), 17, "returns a dict"),
         (mlp(), None, "give observation_size"),
