@@ -47,7 +47,7 @@ def _gelu(x: _Vector) -> _Vector:
 
 
 def _sigmoid(x: _Vector) -> _Vector:
-    return np.reciprocal(1 + np.exp(-x))
+    return np.asarray(1 / (1 + np.exp(-x)))
 
 
 _ACTIVATIONS: dict[type[Step], Operation] = {
