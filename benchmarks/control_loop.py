@@ -90,8 +90,11 @@ def policy_weights(hidden: int) -> dict[str, np.ndarray]:
 
 
 def action_of(weights: rig.Weights) -> np.ndarray:
-    hidden = np.tanh(np.vecdot(weights["first"], OBSERVATION))
-    return np.vecdot(weights["third"], np.tanh(np.vecdot(weights["second"], hidden)))
+    action = OBSERVATION
+    for name in ("first", "second", "third"):  # row by row, as the agent computes it
+        action = (weights[name][:, np.newaxis] @ action)[:, 0]
+        action = action if name == "third" else np.tanh(action)
+    return action
 
 
 def report(name: str, agent: Child) -> int:

@@ -4,6 +4,7 @@ import atexit
 import logging
 import math
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -103,7 +104,7 @@ class Publisher:
         self._is_woken = threading.Event()
         self._worker = Worker("edge-pulse publisher", self._turn)
         self._worker.start()
-        atexit.register(self.close)  # or a script's last release would stay on its disk
+        atexit.register(self._close_at_exit)  # or a script's last release would stay on its disk
 
     def __enter__(self) -> Self:
         return self
@@ -183,7 +184,7 @@ class Publisher:
             if self._is_closed or self._is_in_use or os.getpid() != self._pid:
                 return
             self._is_closed = True
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         self._mirror.close()
         try:
             self._linger()
@@ -196,6 +197,9 @@ class Publisher:
             self._core.close()
         for delivery in self._core.deliveries_at_close[-1:]:
             _warn_of(delivery)
+
+    def _close_at_exit(self) -> None:
+        self.__exit__(getattr(sys, "last_type", None))  # what ended the program, if anything did
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:

@@ -34,6 +34,14 @@ def test_a_script_that_publishes_and_exits_reaches_an_online_device(fleet, enrol
         assert subscriber.wait(timeout=30).weights["w"].size == values
 
 
+def test_a_script_that_ctrl_c_ends_does_not_wait_for_a_slow_device(fleet, enroll, broker):
+    body = "publisher.publish({'w': np.random.default_rng(0).random(500_000, 'f4')})\n"
+    with Subscriber(enroll("r"), broker.url, max_bytes_per_second=1000) as subscriber:
+        wait_until(lambda: subscriber.stats.bytes_sent)
+        command = script(body + "raise KeyboardInterrupt", fleet, broker.url)
+        assert subprocess.run(command, capture_output=True, timeout=60).returncode != 0
+
+
 def test_closing_from_a_signal_handler_lets_the_release_finish(fleet, no_broker):
     body = """
 from edge_pulse import codec

@@ -42,6 +42,9 @@ def checked_files(
     """Return the files to ship. `files` were read from `path`, and `gates` come from options."""
     folder = path if path.is_dir() else path.parent
     try:
+        for name in files:
+            if name != name.lower() and name.lower() in {GATES_FILE, POLICY_FILE} - set(files):
+                raise EdgePulseError(f"robots would ignore {name}; rename it to {name.lower()}")
         if gates and GATES_FILE in files:
             raise EdgePulseError(
                 f"it has a {GATES_FILE}; remove that, or leave out --robot-id, --joints and "

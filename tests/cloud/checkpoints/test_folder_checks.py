@@ -142,6 +142,10 @@ def test_broken_json_is_refused_with_its_file_and_cause(name, spoil, cause, refu
     assert name in error and cause in error
 
 
+def test_gates_in_another_letter_case_are_not_ignored(refusal):
+    assert "rename it to gates.json" in refusal({"Gates.JSON": Gates("w").to_json(), **WEIGHTS})
+
+
 @pytest.mark.parametrize(
     ("steps", "files", "cause"),
     [
