@@ -1,6 +1,8 @@
 """The declarative description of a policy, shipped in a release as `policy.json`."""
 
-from collections.abc import Iterable
+import io
+import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 from typing import Annotated
 
@@ -12,6 +14,7 @@ from edge_pulse.errors import EdgePulseError
 POLICY_FILE = "policy.json"
 POLICY_FORMAT = 1
 ONNX_FORMAT = 2
+RECURRENT_FORMAT = 3
 MAX_STEPS = 1024
 
 _Size = Annotated[int, msgspec.Meta(ge=1)]
@@ -42,6 +45,23 @@ class Linear(_Step, frozen=True):
 
     weight: str
     bias: str | None = None
+
+
+class Recurrent(_Step, frozen=True):
+    """One layer that keeps state from step to step, with its tensors laid out as in torch."""
+
+    weight_ih: str
+    weight_hh: str
+    bias_ih: str | None = None
+    bias_hh: str | None = None
+
+
+class Lstm(Recurrent, frozen=True):
+    """As `torch.nn.LSTMCell`."""
+
+
+class Gru(Recurrent, frozen=True):
+    """As `torch.nn.GRUCell`."""
 
 
 class Clip(_Step, frozen=True):
@@ -105,7 +125,7 @@ class Gelu(_Step, frozen=True):
 
 
 Activation = Tanh | Relu | Elu | Selu | LeakyRelu | Sigmoid | Softplus | Silu | Mish | Gelu
-Step = Normalize | Standardize | Linear | Clip | Rescale | First | Activation
+Step = Normalize | Standardize | Linear | Lstm | Gru | Clip | Rescale | First | Activation
 
 
 class PolicyDescription(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -116,8 +136,14 @@ class PolicyDescription(msgspec.Struct, frozen=True, forbid_unknown_fields=True)
     steps: Annotated[tuple[Step, ...], msgspec.Meta(max_length=MAX_STEPS)]
     format: int = POLICY_FORMAT
 
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(step, Recurrent) for step in self.steps)
+
     def to_json(self) -> bytes:
-        return msgspec.json.encode(self)
+        """In the oldest format that holds its steps, so that the most agents can run it."""
+        needed = RECURRENT_FORMAT if self.is_recurrent else self.format
+        return msgspec.json.encode(msgspec.structs.replace(self, format=needed))
 
 
 class OnnxDescription(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -133,16 +159,28 @@ class OnnxDescription(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return msgspec.json.encode(self)
 
 
+_WITH_STEPS = {POLICY_FORMAT: PolicyDescription, RECURRENT_FORMAT: PolicyDescription}
+
+
 def parse_description(text: bytes) -> PolicyDescription | OnnxDescription:
     """Read a `policy.json`. Unknown fields are refused, since ignoring one could change actions."""
     kinds: dict[int, type[PolicyDescription | OnnxDescription]]
-    kinds = {POLICY_FORMAT: PolicyDescription, ONNX_FORMAT: OnnxDescription}
-    return parse_versioned(kinds, text, POLICY_FILE)
+    kinds = {**_WITH_STEPS, ONNX_FORMAT: OnnxDescription}
+    description = parse_versioned(kinds, text, POLICY_FILE)
+    return description if isinstance(description, OnnxDescription) else _checked(description)
 
 
 def parse_policy(text: bytes) -> PolicyDescription:
     """Read a `policy.json` that must have steps."""
-    return parse_versioned({POLICY_FORMAT: PolicyDescription}, text, POLICY_FILE)
+    return _checked(parse_versioned(_WITH_STEPS, text, POLICY_FILE))
+
+
+def _checked(description: PolicyDescription) -> PolicyDescription:
+    if description.is_recurrent and description.format != RECURRENT_FORMAT:
+        raise EdgePulseError(
+            f'{POLICY_FILE} has an lstm or gru step; give it "format": {RECURRENT_FORMAT}'
+        )
+    return description
 
 
 def onnx_files(files: Iterable[str]) -> list[str]:
@@ -151,11 +189,32 @@ def onnx_files(files: Iterable[str]) -> list[str]:
 
 def onnx_file(files: Iterable[str]) -> str:
     """The model that an agent runs."""
-    names = onnx_files(files)
-    usual = [name for name in names if PurePosixPath(name).name.lower() == "policy.onnx"]
+    return _one_of(onnx_files(files), "ONNX", "policy.onnx")
+
+
+def torchscript_files(files: Mapping[str, bytes]) -> list[str]:
+    """Found by content, since checkpoints have the same suffixes."""
+    return sorted(name for name, data in files.items() if _is_torchscript(data))
+
+
+def torchscript_file(files: Mapping[str, bytes]) -> str:
+    """The program that an agent runs."""
+    return _one_of(torchscript_files(files), "TorchScript", "policy.pt")
+
+
+def _is_torchscript(data: bytes) -> bool:
+    try:
+        entries = zipfile.ZipFile(io.BytesIO(data)).namelist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        return False
+    return any(entry.partition("/")[2] == "constants.pkl" for entry in entries)
+
+
+def _one_of(names: list[str], kind: str, usual_name: str) -> str:
+    usual = [name for name in names if PurePosixPath(name).name.lower() == usual_name]
     if len(usual or names) != 1:
         raise EdgePulseError(
-            f"the release has {len(names)} ONNX files ({', '.join(names) or 'none'}); "
-            "publish one, or name only the one to run policy.onnx"
+            f"the release has {len(names)} {kind} files ({', '.join(names) or 'none'}); "
+            f"publish one, or name only the one to run {usual_name}"
         )
     return (usual or names)[0]

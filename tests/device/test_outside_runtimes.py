@@ -109,7 +109,7 @@ def test_the_guide_for_older_systems_works(
             "pip install": "it has the packages",
             "class Follower": "saved as controller.py",
         },
-        replace={"python3.8": python, "agent-python/bin/python": shlex.quote(sys.executable)},
+        replace={"python3.8": python, "agent-python/bin/python -I": shlex.quote(sys.executable)},
         background={controller: "hold", "edge_pulse agent": "no release yet"},
     )
     with Publisher(fleet, broker.url) as publisher:
