@@ -89,7 +89,6 @@ def _policy_in(data: dict[str, Any]) -> Sb3Policy:
         squash_output=bool(settings.get("squash_output")),
         clip_mean=number_of(settings.get("clip_mean", Sb3Policy.clip_mean)),
         observation_keys=_observation_keys(data),
-        is_saved=True,
     )
 
 

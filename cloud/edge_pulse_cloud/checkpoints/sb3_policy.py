@@ -56,7 +56,6 @@ class Sb3Policy:
     squash_output: bool = False  # for PPO and A2C; the others always squash
     clip_mean: float = 2.0  # for SAC with gSDE
     observation_keys: tuple[str, ...] = ()  # if the environment's observations are a Dict
-    is_saved: bool = False  # a live model's probes are taken one by one, without state
 
     @property
     def has_goal(self) -> bool:
@@ -110,8 +109,6 @@ def _describe(
         raise CannotRunError("it takes images")
     if len(policy.observation_shape) > 2:
         raise CannotRunError("its observations have more than two axes, as images do")
-    if policy.policy_class == _RECURRENT and not policy.is_saved:
-        raise CannotRunError("it is recurrent; save it, and use `publish` or `watch`")
     if policy.policy_class not in (*_ON_POLICY, _SAC, _TD3):
         raise CannotRunError(
             f"its class is {policy.policy_class}, not the MlpPolicy or MlpLstmPolicy of SB3"

@@ -55,7 +55,11 @@ class _Predicting(_Acting):
     """SB3's own `predict`, so that probes do not share a mistake with the conversion."""
 
     def forward(self, observations: Any) -> Tensor:
-        return torch.as_tensor(self.policy.predict(observations.numpy(), deterministic=True)[0])
+        actions, state = [], None
+        for row in observations.numpy():  # as one episode, which is how a robot replays them
+            action, state = self.policy.predict(row, state, deterministic=True)
+            actions.append(action)
+        return torch.as_tensor(np.array(actions))
 
 
 class ReleaseMaker:
@@ -74,6 +78,8 @@ class ReleaseMaker:
             raise EdgePulseError(
                 f"action_error needs continuous actions, and these are {space}; use precision"
             )
+        if self._budget and hasattr(model.policy, "lstm_actor"):
+            raise EdgePulseError("action_error cannot measure a recurrent policy; use precision")
         if identity.joints and isinstance(space, Box) and len(identity.joints) != space.low.size:
             raise EdgePulseError(
                 f"there are {len(identity.joints)} joints and {space.low.size} actions; "

@@ -139,6 +139,20 @@ def test_rounding_passes_the_probes_and_leaves_training_as_it_was(
     assert 1e-4 < np.sqrt(np.mean(errors**2)) < 0.04
 
 
+def test_a_recurrent_policy_passes_its_probes(fleet, no_broker, latest):
+    algorithm = pytest.importorskip("sb3_contrib").RecurrentPPO
+    settings = {"lstm_hidden_size": 8, "net_arch": [8]}
+    env = make_model().env
+    model = algorithm("MlpLstmPolicy", env, n_steps=16, n_epochs=1, policy_kwargs=settings, seed=0)
+    model.policy.action_net.weight.data *= 100
+    model.learn(64, callback=PublishCallback(fleet, no_broker, precision="bf16"))
+    release = latest()
+    assert parse_gates(release.files["gates.json"]).observations is not None
+    check_release(release, policy=MlpPolicy(release))
+    with pytest.raises(EdgePulseError, match="cannot measure a recurrent policy"):
+        model.learn(64, callback=PublishCallback(fleet, no_broker, action_error=0.01))
+
+
 def test_what_a_robot_cannot_run_ships_as_plain_tensors(fleet, no_broker, latest, caplog):
     def as_dict(env):
         space = gymnasium.spaces.Dict(state=env.observation_space)
