@@ -1,12 +1,11 @@
 """Drives a robot with the newest policy. Nothing here decodes, builds, or waits for IO."""
 
-import math
 import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from edge_pulse_device.pacer import Pacer
 from edge_pulse_device.policies import ReadyPolicy
 from edge_pulse_device.probation import Fault, announce_fault
 from edge_pulse_device.robot import CheckedRobot, Outcome, Vector
+from edge_pulse_device.scores import Score, Scorekeeper
 from edge_pulse_device.timed_calls import HangError, TimedCalls, still_hanging
 
 WINDOW_STEPS = 1000
@@ -29,64 +29,6 @@ FAULT_HOLD_S = 1.0
 HANG_TIMEOUT_S = 2.0
 _HANG_PERIODS = 10  # for a robot so slow that this is longer
 MAX_HANGING = 4  # each may keep a core busy, and its release in memory
-
-
-class Score(NamedTuple):
-    total_reward: float
-    fell: bool
-    missed_deadlines: int
-    is_mixed: bool  # it is not one policy's doing, so releases are not compared by it
-
-
-class Scorekeeper:
-    """Scores one episode, in windows if it is long, since some robots never end one."""
-
-    def __init__(self, window_steps: int, report: Callable[[Score], None]) -> None:
-        self._window_steps, self._report = window_steps, report
-        self._missed_reported = 0
-        self._steps, self._total_reward = 0, 0.0
-        self._fell = self._is_mixed = self._may_restart = False
-
-    def add(self, outcome: Outcome, missed_deadlines: int) -> None:
-        """`missed_deadlines` is the episode's count so far."""
-        self._steps += 1
-        self._fell |= outcome.fell
-        if math.isfinite(total := self._total_reward + outcome.reward):
-            self._total_reward = total
-        else:
-            self._is_mixed = True
-        if outcome.done or self._steps == self._window_steps:
-            self._close(missed_deadlines)
-
-    def exploring(self) -> None:
-        """The next step has noise, so its window says little of the release itself."""
-        self._is_mixed = True
-
-    def swapped(self) -> None:
-        # Only once a window, or a stream of releases would keep it from ever being reported.
-        if self._may_restart:
-            fell = self._fell
-            self._begin(may_restart=False)
-            self._fell = self._is_mixed = fell
-        else:
-            self._is_mixed = True
-
-    def cut_short(self, missed_deadlines: int, fell: bool) -> None:
-        """A fault that is no fall is the sensor's, and says nothing of the policy."""
-        self._fell |= fell
-        self._is_mixed |= not fell
-        self._close(missed_deadlines)
-
-    def _close(self, missed_deadlines: int) -> None:
-        missed = min(missed_deadlines - self._missed_reported, 2**32 - 1)
-        self._report(Score(self._total_reward, self._fell, missed, self._is_mixed))
-        self._missed_reported = missed_deadlines
-        self._begin(may_restart=True)
-
-    def _begin(self, may_restart: bool) -> None:
-        self._steps, self._total_reward = 0, 0.0
-        self._fell = self._is_mixed = False
-        self._may_restart = may_restart
 
 
 @dataclass(frozen=True)
@@ -139,9 +81,15 @@ class ControlLoop:
         self._settings = settings
         self._explorer = explorer
         self._runtime, self._is_down = TimedCalls(), False
-        self._hang_timeout_s = settings.hang_timeout or max(
-            HANG_TIMEOUT_S, _HANG_PERIODS * robot.control_period_s
-        )
+
+    @property
+    def _hang_timeout_s(self) -> float:
+        periods_s = _HANG_PERIODS * self._robot.control_period_s
+        return self._settings.hang_timeout or max(HANG_TIMEOUT_S, periods_s)
+
+    @property
+    def _tick_s(self) -> float:
+        return self._robot.control_period_s / self._settings.speed
 
     def run(self) -> None:
         """Drive until a stop or the last episode. The caller then holds and closes the robot."""
@@ -152,12 +100,16 @@ class ControlLoop:
         episode = 0
         while episode != self._settings.episodes and (waiting := self._wait_for_policy()):
             seed = None if episode else self._settings.seed
+            if waiting.settings:  # they may say which pose to start in
+                self._switch_to(waiting)
             self._robot.reset(self._explorer.reset_seed(waiting, seed) if self._explorer else seed)
             # Before any step, so that no policy is blamed for how the robot already was.
             if fault := self._health_fault():
                 self._wait_for_health(waiting.version, fault)
                 continue
-            end = self._run_episode(episode + 1)
+            # A robot that was reset by one release's settings starts on that release.
+            running = self._switch_to(waiting) if waiting.settings else self._swap()
+            end = self._run_episode(episode + 1, running)
             episode += end != "stopped"
             if self._explorer:
                 self._explorer.interrupted()
@@ -204,7 +156,12 @@ class ControlLoop:
     def _swap(self) -> ReadyPolicy:
         newest = self._supervisor.newest()
         assert newest is not None, "only a fault takes a policy away, and it ends the episode"
+        return self._switch_to(newest)
+
+    def _switch_to(self, newest: ReadyPolicy) -> ReadyPolicy:
         if self.active is None or newest.digest != self.active.digest:
+            if newest.settings:
+                self._robot.use_settings(newest.settings)
             newest.policy.reset()
             self.active = newest
         elif newest.version != self.active.version:
@@ -218,13 +175,14 @@ class ControlLoop:
         announce_activation(newest.version, newest.digest)
         return self.active
 
-    def _run_episode(self, number: int) -> Literal["done", "fault", "stopped"]:
+    def _run_episode(
+        self, number: int, running: ReadyPolicy
+    ) -> Literal["done", "fault", "stopped"]:
         """Lockstep also stops an episode, when a turn ends or must begin."""
-        running = self._swap()
         running.policy.reset()
         first_version, explored, self._is_down = running.version, False, False
         steps, total_reward, max_lateness_s = 0, 0.0, 0.0
-        pacer = Pacer(self._robot.control_period_s / self._settings.speed, self._stopping)
+        pacer = Pacer(self._tick_s, self._stopping)
         scores = Scorekeeper(self._settings.window, self._supervisor.scored)
         while True:
             if self._stopping() or (self._explorer and not self._explorer.may_drive(running)):
@@ -259,6 +217,7 @@ class ControlLoop:
                 before, running = running, self._swap()
                 if running.digest != before.digest:
                     scores.swapped()
+                    pacer.change_period(self._tick_s)
         end: Literal["done", "fault"] = "fault" if isinstance(outcome, Fault) else "done"
         fields = {
             "number": number,
@@ -276,7 +235,7 @@ class ControlLoop:
             "episode",
             f"episode {number}: return {total_reward:.1f} in {counted(steps, 'step')} on version "
             f"{running.version}, {counted(pacer.missed_deadlines, 'missed deadline')}",
-            **fields,
+            **self._robot.episode_fields() | fields,
         )
         if isinstance(outcome, Fault) and self._supervisor.newest() is None:
             self.active = None

@@ -49,7 +49,9 @@ def crash_in(trace: str) -> Crash | None:
 def crashed_in_robot(path: Path) -> bool:
     """Whether the run before died in a call of the robot. Ask before `tracing_crashes`."""
     with suppress(OSError), path.open("rb") as file:
-        return _ROBOT_FRAME in file.read(_MAX_TRACE_BYTES)
+        trace = file.read(_MAX_TRACE_BYTES)
+        # That call is part of loading a release, which would otherwise crash every start.
+        return _ROBOT_FRAME in trace and b" in settings_for\n" not in trace
     return False
 
 

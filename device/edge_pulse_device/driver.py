@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,13 +11,14 @@ from edge_pulse import Release, Subscriber
 from edge_pulse.bundle.gates import Gates
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
-from edge_pulse_device.control_loop import MAX_HANGING, ControlLoop, LoopSettings, Score
+from edge_pulse_device.control_loop import MAX_HANGING, ControlLoop, LoopSettings
 from edge_pulse_device.crash_trace import crashed_in_robot, tracing_crashes
 from edge_pulse_device.exploring.explorer import Explorer, Shipper
 from edge_pulse_device.kill_record import Kill
 from edge_pulse_device.policies import ReadyPolicy, prepare_policy
 from edge_pulse_device.probation import Fault, Probation, announce_fault
 from edge_pulse_device.robot import CheckedRobot, Robot
+from edge_pulse_device.scores import Score
 from edge_pulse_device.timed_calls import TimedCalls, still_hanging
 
 # Loading a policy, and trying it, may take this long and a second more for each megabyte.
@@ -51,10 +53,14 @@ class Driver:
             raise EdgePulseError(f"{MAX_HANGING} calls of policies still hang; restart the agent")
         size = sum(map(len, release.files.values()))
         size += sum(tensor.nbytes for tensor in release.weights.values())
-        load = partial(prepare_policy, release, self._robot, self._own, self._settings.explore)
         limit_s = max(LOAD_TIMEOUT_S + size / 1e6, self._settings.hang_timeout or 0)
         with closing(TimedCalls()) as loader:
-            return loader.call(load, limit_s)
+            return loader.call(partial(self._load, release), limit_s)
+
+    def _load(self, release: Release) -> ReadyPolicy:
+        settings = self._robot.settings_for(release)
+        ready = prepare_policy(release, settings or self._robot, self._own, self._settings.explore)
+        return replace(ready, settings=settings)
 
     def guard(self) -> AbstractContextManager[None]:
         return _left_safe(self._robot)

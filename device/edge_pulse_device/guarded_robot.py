@@ -4,18 +4,22 @@ import importlib
 import math
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.metadata import entry_points
 from numbers import Integral, Real
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
+from edge_pulse import Release
 from edge_pulse.bundle.gates import Gates
 from edge_pulse.errors import EdgePulseError
-from edge_pulse_device.robot import Outcome, Robot, Vector
+from edge_pulse_device.robot import Outcome, Robot, Settings, Vector
+
+MAX_EPISODE_FIELDS = 64
 
 _SIZES = ("observation_size", "action_size")
 _METHODS = ("reset", "observe", "step", "hold", "close")
@@ -43,19 +47,69 @@ class GuardedRobot:
     """A `Robot` whose members and answers are checked, and which fails only by EdgePulseError."""
 
     def __init__(self, robot: Robot) -> None:
+        self._settings_for = _optional(robot, "settings_for")
         with robot_code("reading the robot's sizes and period"):
-            _require_robot(robot)
-            self.observation_size = int(robot.observation_size)
-            self.action_size = int(robot.action_size)
-            self.control_period_s = float(robot.control_period_s)
+            _require_robot(robot, takes_settings=self._settings_for is not None)
+            self.observation_size = self._own_size(robot, "observation_size")
+            self.action_size = self._own_size(robot, "action_size")
+            self.control_period_s = _period("the robot's control_period_s", robot.control_period_s)
+        # As they were at first, so that one release's settings never show through another's.
+        self._defaults = (
+            self.observation_size or None,
+            self.action_size or None,
+            self.control_period_s,
+        )
         with robot_code("reading the robot's identity and joint_names"):
             own = Gates(getattr(robot, "identity", None), getattr(robot, "joint_names", None))
         self.identity, self.joint_names = own.robot, own.joints
         self._robot = robot
-        with robot_code("reading the robot's health"):
-            health = getattr(robot, "health", None)
-        # A robot may have a reading of that name, such as its battery's.
-        self._health = health if callable(health) else None
+        self._health = _optional(robot, "health")
+        self._episode_fields = _optional(robot, "episode_fields")
+
+    def _own_size(self, robot: Robot, name: str) -> int:
+        """0 if the robot leaves it to each release."""
+        with suppress(Exception) if self._settings_for else nullcontext():
+            return _size(f"the robot's {name}", getattr(robot, name))
+        return 0
+
+    def settings_for(self, release: Release) -> Settings | None:
+        if self._settings_for is None:
+            return None
+        inputs, outputs, period_s = self._defaults
+        with robot_code("the robot's settings_for()"):
+            own = self._settings_for(release)
+            inputs = getattr(own, "observation_size", inputs)
+            outputs = getattr(own, "action_size", outputs)
+            period_s = getattr(own, "control_period_s", period_s)
+        source = "from the robot's settings_for()"
+        return Settings(
+            own,
+            _size(f"the observation_size {source}", inputs),
+            _size(f"the action_size {source}", outputs),
+            _period(f"the control_period_s {source}", period_s),
+        )
+
+    def use_settings(self, settings: Settings) -> None:
+        with robot_code("the robot's use_settings()"):
+            self._robot.use_settings(settings.own)  # type: ignore[attr-defined]
+        self.observation_size, self.action_size = settings.observation_size, settings.action_size
+        self.control_period_s = settings.control_period_s
+
+    def episode_fields(self) -> dict[str, float]:
+        if self._episode_fields is None:
+            return {}
+        with robot_code("the robot's episode_fields()"):
+            fields = self._episode_fields()
+        if not (
+            isinstance(fields, Mapping)
+            and len(fields) <= MAX_EPISODE_FIELDS
+            and all(isinstance(k, str) and isinstance(v, Real) for k, v in fields.items())
+        ):
+            raise EdgePulseError(
+                f"the robot's episode_fields() returned {fields!r:.200}; return a dict of up to "
+                f'{MAX_EPISODE_FIELDS} numbers by name, such as {{"distance_m": 9.2}}'
+            )
+        return {k: int(v) if isinstance(v, Integral) else float(v) for k, v in fields.items()}
 
     def reset(self, seed: int | None) -> None:
         with robot_code("the robot's reset()"):
@@ -103,23 +157,35 @@ class GuardedRobot:
             self._robot.close()
 
 
-def _require_robot(robot: Robot) -> None:
-    missing = [name for name in (*_SIZES, "control_period_s") if not hasattr(robot, name)]
-    missing += [f"{name}()" for name in _METHODS if not callable(getattr(robot, name, None))]
+def _optional(robot: Robot, name: str) -> Callable[..., Any] | None:
+    with robot_code(f"reading the robot's {name}"):
+        member = getattr(robot, name, None)
+    # A robot may have a reading of that name, such as its battery's health.
+    return member if callable(member) else None
+
+
+def _require_robot(robot: Robot, takes_settings: bool) -> None:
+    values = ("control_period_s",) if takes_settings else (*_SIZES, "control_period_s")
+    methods = (*_METHODS, "use_settings") if takes_settings else _METHODS
+    missing = [name for name in values if not hasattr(robot, name)]
+    missing += [f"{name}()" for name in methods if not callable(getattr(robot, name, None))]
     if missing:
         raise EdgePulseError(
             f"this {type(robot).__name__} is not a Robot: it lacks {', '.join(missing)}; "
             + _SEE_DOCS
         )
-    for name in _SIZES:
-        size = getattr(robot, name)
-        if not isinstance(size, Integral) or int(size) < 1:
-            raise EdgePulseError(f"the robot's {name} is {size!r}; make it a positive integer")
-    period: object = robot.control_period_s
+
+
+def _size(what: str, size: object) -> int:
+    if not isinstance(size, Integral) or int(size) < 1:
+        raise EdgePulseError(f"{what} is {size!r}; make it a positive integer")
+    return int(size)
+
+
+def _period(what: str, period: object) -> float:
     if not isinstance(period, Real) or not 0 < float(period) < math.inf:
-        raise EdgePulseError(
-            f"the robot's control_period_s is {period!r}; make it a positive number of seconds"
-        )
+        raise EdgePulseError(f"{what} is {period!r}; make it a positive number of seconds")
+    return float(period)
 
 
 def open_robot(spec: str) -> GuardedRobot:

@@ -28,6 +28,11 @@ class Pacer:
         self._sleep = sleep
         self._due_s = clock() + period_s
 
+    def change_period(self, period_s: float) -> None:
+        """It applies from the tick that has just begun."""
+        self._due_s += period_s - self._period_s
+        self._period_s = period_s
+
     def wait(self) -> float:
         """Sleep until the next tick, or a stop, and return how many seconds late that tick is."""
         if self._period_s == 0:

@@ -13,7 +13,7 @@ from edge_pulse.errors import EdgePulseError
 from edge_pulse_device.exploring.noise import Noise, prepare_noise
 from edge_pulse_device.mlp import MlpPolicy
 from edge_pulse_device.onnx_policy import OnnxPolicy
-from edge_pulse_device.robot import Robot, Vector
+from edge_pulse_device.robot import Robot, Settings, Vector
 
 
 class Policy(Protocol):
@@ -39,6 +39,7 @@ class ReadyPolicy:
     digest: str
     policy: Policy
     noise: Noise | None = None  # only if the operator allows it, and the release asks for it
+    settings: Settings | None = None
 
 
 def load_policy(release: Release) -> Policy:
@@ -59,7 +60,7 @@ def load_policy(release: Release) -> Policy:
 
 
 def prepare_policy(
-    release: Release, robot: Robot, own: Gates, may_explore: bool = False
+    release: Release, robot: Robot | Settings, own: Gates, may_explore: bool = False
 ) -> ReadyPolicy:
     """Build the release's policy, or say why `robot`, which `own` names, cannot run it."""
     policy = load_policy(release)

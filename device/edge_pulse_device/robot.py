@@ -1,10 +1,13 @@
 """What the agent needs from a robot."""
 
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from typing_extensions import Self
+
+from edge_pulse import Release
 
 Vector = NDArray[np.float32]
 
@@ -37,6 +40,10 @@ class Robot(Protocol):
     A robot may also have `identity`, a name such as "go2", and `joint_names`, in the order of its
     actions. A release that states others is then rejected. It may have `health()`, which is called
     after every step and reset, and returns None or what is wrong, in words.
+
+    To take gains, scales or a layout from each release, it has `settings_for(release)`, the one
+    call that comes from another thread, and `use_settings(settings)`, which gets that answer as
+    the weights switch. It may have `episode_fields()`, which returns numbers for the episode event.
     """
 
     @property
@@ -64,7 +71,24 @@ class Robot(Protocol):
         """Release the hardware. Nothing is called after this."""
 
 
+@dataclass(frozen=True)
+class Settings:
+    """What a robot's `settings_for` made of one release, and its sizes and period under it."""
+
+    own: object
+    observation_size: int
+    action_size: int
+    control_period_s: float
+
+
 class CheckedRobot(Robot, Protocol):
-    """A robot whose optional health check is filled in."""
+    """A robot whose optional methods are filled in."""
 
     def health(self) -> str | None: ...
+
+    def settings_for(self, release: Release) -> Settings | None:
+        """None if the robot takes nothing from releases."""
+
+    def use_settings(self, settings: Settings) -> None: ...
+
+    def episode_fields(self) -> dict[str, float]: ...

@@ -8,8 +8,9 @@ import pytest
 
 from edge_pulse import EdgePulseError
 from edge_pulse_device import Outcome, control_loop
-from edge_pulse_device.control_loop import ControlLoop, LoopSettings, Scorekeeper
+from edge_pulse_device.control_loop import ControlLoop, LoopSettings
 from edge_pulse_device.policies import ReadyPolicy
+from edge_pulse_device.scores import Scorekeeper
 from edge_pulse_device.timed_calls import still_hanging
 from support.waiting import wait_until
 
@@ -54,6 +55,9 @@ class ScriptedRobot:
 
     def health(self):
         return None
+
+    def episode_fields(self):
+        return {}
 
 
 @pytest.fixture

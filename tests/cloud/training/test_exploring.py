@@ -46,6 +46,9 @@ class Walker:
     def health(self):
         return "too hot" if self.place == self.ill_at else None
 
+    def episode_fields(self):
+        return {}
+
 
 def ready(version, asked, may_explore=True, clips=True):
     steps = (Linear("w", "b"), Clip(-1, 1))[: 1 + clips]
