@@ -25,8 +25,12 @@ def enable(channel: Channel, who: str, settings: Settings) -> str:
     channel.audit(who, "rollout_enabled", detail=msgspec.json.encode(settings).decode())
     if was_staged:
         return "Changed the settings, also for a rollout that is under way."
-    stable = f"Version {running.origin} is" if running else "The first release will be"
-    return f"{stable} the stable release. Later ones go to canaries first."
+    stable = (
+        f"Version {running.origin} is the stable release"
+        if running
+        else "The first release will be the stable release, and goes to every device untried"
+    )
+    return f"{stable}. Later ones go to canaries first."
 
 
 def disable(channel: Channel, who: str) -> str:

@@ -98,16 +98,26 @@ class Step:
         counts = Figures(sum(map(evidence.candidate.count, members)), evidence.baseline.total)
         figures = compared[2] if compared else counts
         self._rollout = replace(self._rollout, figures=figures)
-        if compared is None or figures.candidate_episodes < self._settings.min_episodes:
+        if compared is None:
             return None
         # Falls end episodes early, so the first few canaries to report are the unluckiest.
         first = [m.name for m in self._rollout.members if m.stage == 1 and not m.is_replaced]
         if 2 * sum(map(self._has_episodes, members)) < len(first):
             return None
+        harm = self._shown_by(*compared)
+        # A group may be unlike the fleet, as a simulator is, and must not outweigh the others.
+        others = [name for name in members if name not in evidence.group]
+        if harm is None and len(others) < len(members) and (apart := self._compare(others)):
+            return self._shown_by(*apart)
+        return harm
+
+    def _shown_by(self, return_odds: float, fall_odds: float, figures: Figures) -> str | None:
+        if figures.candidate_episodes < self._settings.min_episodes:
+            return None
         over = f"over {figures.candidate_episodes} episodes"
-        if compared[0] <= -self._odds_needed:
+        if return_odds <= -self._odds_needed:
             return f"its {_returns(figures)}, {over}"
-        if compared[1] <= -self._odds_needed:
+        if fall_odds <= -self._odds_needed:
             rates = f"{figures.candidate_fall_rate:.0%} against {figures.baseline_fall_rate:.0%}"
             return f"its rate of falls is {rates}, {over}"
         return None
@@ -167,6 +177,11 @@ class Step:
             return None
         if self._baselines is None:
             return self._lack_of_baseline
+        # Or a simulator would be compared with the hardware, whose returns may all be 0.
+        own, need = sum(map(self._evidence.baseline.count, recruits)), self._witness_episodes
+        if settings.canary_group and own < need:
+            where = f"in group {settings.canary_group!r}"
+            return f"episodes of version {self._rollout.baseline} {where} ({own} of {need})"
         best_odds = min(
             self._baselines[0].best_log_odds(recruits, settings.tolerated_drop),
             self._baselines[1].best_log_odds(recruits, settings.tolerated_fall_rise),

@@ -27,6 +27,7 @@ class StagedFleet:
     def __init__(self, robots=10, folder=None, **settings):
         self.now, self.names = 1000.0, [f"robot-{number}" for number in range(robots)]
         self.silent, self.scores, self.rejections, self.episodes_per_tick = set(), {}, {}, 5
+        self.episodes_of = {}  # by robot: a function from a score and falls to its own episodes
         self.ran, self._telemetry = defaultdict(set), defaultdict(Telemetry)
         self.connection = sqlite3.connect(":memory:")
         self.database = Database.open(folder) if folder else Database(self.connection, "catalogue")
@@ -94,8 +95,9 @@ class StagedFleet:
         telemetry, version = self._telemetry[name], assigned.version
         self.ran[score].add(name)
         telemetry.add_episode(tag, True, -1e6, True, 0)  # mixed, so it must not count
-        for _ in range(self.episodes_per_tick):
-            telemetry.add_episode(tag, False, score, falls, 0)
+        own = self.episodes_of.get(name, lambda *episode: [episode] * self.episodes_per_tick)
+        for total, fell in own(score, falls):
+            telemetry.add_episode(tag, False, total, fell, 0)
         reason = self.rejections.get(score)
         rejection = Rejection(version, tag, reason) if reason else None
         body = ReportBody(
