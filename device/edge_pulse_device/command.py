@@ -130,7 +130,9 @@ def _add_gate_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_robot_arguments(parser: argparse.ArgumentParser) -> None:
     robot = parser.add_argument_group("driving a robot")
-    robot.add_argument("--robot", metavar="SPEC", help="gym:ID, or module:factory for your own")
+    robot.add_argument(
+        "--robot", metavar="SPEC", help="gym:ID, mujoco:SCENE.xml, or module:factory for your own"
+    )
     robot.add_argument(
         "--swap",
         type=str.lower,

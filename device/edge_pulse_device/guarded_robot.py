@@ -198,8 +198,8 @@ def open_robot(spec: str) -> GuardedRobot:
     module_name = prefix.removesuffix(".py")
     if not all(part.isidentifier() for part in (*module_name.split("."), rest)):
         raise EdgePulseError(
-            f"cannot read --robot {spec!r}; write gym:ID, as in gym:Hopper-v5, or module:factory, "
-            "as in my_robot:make for make() in ./my_robot.py"
+            f"cannot read --robot {spec!r}; write gym:ID, as in gym:Hopper-v5, mujoco:SCENE.xml, "
+            "or module:factory, as in my_robot:make for make() in ./my_robot.py"
         )
     factory = getattr(_import(module_name), rest, None)
     if not callable(factory):
