@@ -24,9 +24,6 @@ def test_a_release_must_walk_in_simulation_first(mosquitto, fleet, enroll, tmp_p
         found = Channel(catalogue, "default").rollouts.recent(1)
         return next((r for r in found if r.candidate == version and not r.is_open), None)
 
-    def hardware_has(version):
-        return version in received
-
     (tmp_path / "scene.xml").write_text(scene())
     publish("first", trot())
     save_policy(tmp_path / "next-policy", np.roll(trot(), 1, axis=0), lab_file())
@@ -43,7 +40,7 @@ def test_a_release_must_walk_in_simulation_first(mosquitto, fleet, enroll, tmp_p
                 "--speed 10": "--speed max --seed 0 --report-every 0.5",
             },
             background={"edge-pulse serve": "serving", "edge-pulse agent": "episode 1: "},
-            before={"next-policy": lambda: wait_until(lambda: hardware_has(1))},
+            before={"next-policy": lambda: wait_until(lambda: received)},
         )
         wait_until(lambda: end_of(2), 120)
         assert (end_of(2).state, list(end_of(2).canaries)) == ("rolled_back", ["sim-1"])
@@ -51,4 +48,4 @@ def test_a_release_must_walk_in_simulation_first(mosquitto, fleet, enroll, tmp_p
 
         publish("good", trot(stride=0.51))
         wait_until(lambda: len(received) > 1, 120)
-        assert end_of(3).state == "promoted" and not hardware_has(2)
+        assert end_of(received[1]).state == "promoted" and 2 not in received

@@ -7,10 +7,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from edge_pulse import Publisher, Release
-from edge_pulse.cli.main import main
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_sims.legged.motors import motor_numbers
 from edge_pulse_sims.legged.robot import make_robot
+from support.commands import Command
 from support.trotter import POSE, dumped, gym_file, lab_file, save_policy, scene, term, trot
 
 SHUFFLED = [3, 0, 6, 1, 7, 4, 2, 5]
@@ -51,15 +51,17 @@ def episode(robot, weight):
     return sum(outcome.reward for outcome in outcomes), len(outcomes), outcomes[-1].fell
 
 
-def test_the_agent_walks_it_for_20_seconds(mosquitto, fleet, enroll, tmp_path, capsys):
+def test_the_agent_walks_it_for_20_seconds(mosquitto, fleet, enroll, tmp_path):
     (tmp_path / "scene.xml").write_text(scene())
     folder = save_policy(tmp_path / "policy", trot(), lab_file())
     where = ["--identity", str(enroll("sim")), "--broker", mosquitto.url]
     options = ["--episodes", "1", "--speed", "max", "--seed", "0", "--json"]
     with Publisher(fleet, mosquitto.url) as publisher:
         publisher.publish({}, files={path.name: path.read_bytes() for path in folder.iterdir()})
-        assert main(["agent", *where, "--robot", f"mujoco:{tmp_path}/scene.xml", *options]) == 0
-    events = map(json.loads, capsys.readouterr().out.splitlines())
+        robot = ["--robot", f"mujoco:{tmp_path}/scene.xml"]
+        with Command(["agent", *where, *robot, *options], tmp_path) as agent:
+            assert agent.wait_for_exit() == 0
+    events = map(json.loads, agent.stdout.splitlines())
     (event,) = (event for event in events if event["event"] == "episode")
     assert (event["steps"], event["fell"]) == (1000, False)
     assert 7 < event["distance_m"] < 13 and 10 < event["return"] < 20

@@ -87,7 +87,7 @@ class _LabFile(Struct):
     commands: dict[str, _LabCommand] | None = None
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.SafeLoader):  # type: ignore[misc]
     """Ignores the Python tags that Isaac Lab writes, as Unitree's C++ does."""
 
     def untagged(self, _: str, node: yaml.Node) -> list[Any] | None:
