@@ -21,7 +21,7 @@ from edge_pulse.errors import EdgePulseError
 from edge_pulse_device.exploring.noise import Noise, prepare_noise
 from edge_pulse_device.mlp import MlpPolicy
 from edge_pulse_device.onnx_policy import OnnxPolicy
-from edge_pulse_device.robot import Robot, Vector
+from edge_pulse_device.robot import Robot, Settings, Vector
 from edge_pulse_device.state import State
 
 
@@ -51,6 +51,7 @@ class ReadyPolicy:
     digest: str
     policy: Policy
     noise: Noise | None = None  # only if the operator allows it, and the release asks for it
+    settings: Settings | None = None
 
 
 def load_policy(
@@ -100,7 +101,7 @@ def _load_torchscript(release: Release, is_allowed: bool, observation_size: int 
 
 def prepare_policy(
     release: Release,
-    robot: Robot,
+    robot: Robot | Settings,
     own: Gates,
     may_explore: bool = False,
     allow_torchscript: bool = False,
