@@ -73,8 +73,9 @@ def test_the_return_measures_the_users_command(start):
     assert episode(start(options=",vx=0"), still)[0] == pytest.approx(20, abs=0.2)
 
 
-def test_the_policy_sees_the_command_within_its_ranges(start):
-    document = lab_file(observations={"velocity_commands": term(command_name="base_velocity")})
+@pytest.mark.parametrize("name", ["base_velocity", "twist"])
+def test_the_policy_sees_the_command_within_its_ranges(start, name):
+    document = lab_file(observations={"velocity_commands": term(command_name=name)})
     assert_allclose(start(document, options=",yaw=0.2,VX=3").observe(), [1, 0, 0.2])
 
 
@@ -122,6 +123,39 @@ def test_motors_are_counted_by_actuator_and_gym_joints_by_joint(start):
     document = lab_file(joint_ids_map=np.argsort(SHUFFLED).tolist(), **by_motor)
     assert_allclose(after(start(document, shuffled)), after(start(plain)))
     assert_allclose(after(start(gym_file(), shuffled)), after(start(gym_file())))
+
+
+def test_a_real_robots_gym_file_says_which_motor_each_joint_is(start):
+    plain = gym_file()
+    lists = {key: [plain[key][i] for i in SHUFFLED] for key in ("kps", "kds", "default_angles")}
+    expected = after(start(plain))
+    mapped = after(start(gym_file(leg_joint2motor_idx=SHUFFLED, **lists)), ACTION[SHUFFLED])
+    assert_allclose(mapped[9:33].reshape(3, 8), expected[9:33].reshape(3, 8)[:, SHUFFLED])
+    # As the H1's does, for a scene with only its legs.
+    assert_allclose(after(start(gym_file(leg_joint2motor_idx=[9, *SHUFFLED[1:]]))), expected)
+
+
+@pytest.mark.parametrize("is_on_robot", [False, True])
+def test_a_joint_that_only_fills_a_motor_number_is_not_the_robots(start, is_on_robot):
+    name = "not_use_joint" if is_on_robot else "wrist"
+    spare = f'''<body><joint name="{name}"/>
+        <inertial pos="0 0 0" mass="1e-9" diaginertia="1e-9 1e-9 1e-9"/></body>'''
+    xml = (
+        scene().replace("<freejoint/>", "<freejoint/>" + spare)
+        if is_on_robot
+        else scene(extra=spare)
+    )
+    xml = xml.replace("<actuator>", f'<actuator><motor joint="{name}"/>')
+    document = lab_file(joint_ids_map=list(range(1, 9)), stiffness=[0] + [60, 40] * 4)
+    assert_allclose(after(start(document, xml)), after(start()), atol=1e-4)
+
+
+def test_an_h1_has_the_real_motor_numbers():
+    leg = ("hip_yaw", "hip_roll", "hip_pitch", "knee", "ankle")
+    arm = ("shoulder_pitch", "shoulder_roll", "shoulder_yaw", "elbow")
+    legs, arms = ([f"{s}_{p}" for s in ("left", "right") for p in limb] for limb in (leg, arm))
+    expected = [7, 3, 4, 5, 10, 8, 0, 1, 2, 11, 6, 16, 17, 18, 19, 12, 13, 14, 15]
+    assert motor_numbers([*legs, "torso", *arms], range(19)) == expected
 
 
 def test_unitrees_quadrupeds_have_the_real_motor_numbers():
@@ -228,6 +262,7 @@ def test_a_wrong_file_is_refused_by_name(start, document, message):
     [
         ({}, "no YAML file"),
         ({"deploy.yaml": b"kps: [1"}, r"deploy\.yaml: while parsing"),
+        ({"a.yaml": dumped(lab_file()) + b"step_dt: 0.01"}, r"a\.yaml: it has step_dt twice"),
         ({"a.yaml": dumped(gym_file()), "b.yaml": dumped(lab_file())}, r"a\.yaml.*b\.yaml"),
     ],
 )

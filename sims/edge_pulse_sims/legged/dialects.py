@@ -50,11 +50,11 @@ class _GymFile(Struct):
     simulation_dt: Annotated[float, Meta(ge=1e-4, le=0.1)] | None = None
     control_decimation: Annotated[int, Meta(ge=1, le=1000)] | None = None
     control_dt: _Period | None = None  # in place of those two, in the file for the real robot
+    leg_joint2motor_idx: list[int] = []
 
 
 class _Params(Struct):
     period: Annotated[float, Meta(ge=1e-3, le=1e9)] | None = None
-    command_name: str = "base_velocity"
     asset_cfg: dict[str, Any] = {}
 
 
@@ -121,7 +121,7 @@ def read_controller(files: Mapping[str, bytes], motors: Sequence[int]) -> Contro
     try:
         if "joint_ids_map" in document:
             return _from_lab(_convert(document, _LabFile), motors)
-        return _from_gym(_convert(document, _GymFile), len(motors))
+        return _from_gym(_convert(document, _GymFile), motors)
     except ValueError as error:
         raise EdgePulseError(
             f"{name}: {error}; publish a file that fits the scene (see docs/guides/legged.md)"
@@ -135,7 +135,23 @@ def _parse(text: bytes) -> dict[str, Any]:
     document = yaml.load(text, _Loader)
     if not (isinstance(document, dict) and document.keys() & {"joint_ids_map", "kps"}):
         raise ValueError("it has neither joint_ids_map nor kps")
+    if "joint_ids_map" in document:
+        _refuse_repeated_keys(yaml.compose(text, _Loader), set())
     return {str(key): value for key, value in document.items()}
+
+
+def _refuse_repeated_keys(node: yaml.Node, visited: set[yaml.Node]) -> None:
+    """PyYAML takes the last and Unitree's C++ the first, so robots would run what was not tried."""
+    if isinstance(node, yaml.MappingNode) and node not in visited:
+        visited.add(node)
+        keys = set()
+        for key, value in node.value:
+            if str(key.value) in keys:
+                raise ValueError(
+                    f"it has {key.value} twice, again in line {key.start_mark.line + 1}"
+                )
+            keys.add(str(key.value))
+            _refuse_repeated_keys(value, visited)
 
 
 def _convert(value: object, kind: type[_T], where: str = "$") -> _T:
@@ -159,8 +175,9 @@ def _ordered(name: str, limits: _Range | None) -> _Range:
     return limits or _NO_CLIP
 
 
-def _from_gym(file: _GymFile, count: int) -> Controller:
+def _from_gym(file: _GymFile, motors: Sequence[int]) -> Controller:
     """The file lists no terms. They are those of deploy_mujoco.py, or of legged_gym's robots."""
+    count, mapped = len(motors), file.leg_joint2motor_idx
     if file.num_actions != count:
         raise ValueError(f"num_actions is {file.num_actions}, and the scene has {count} joints")
     if file.simulation_dt and file.control_decimation:
@@ -169,6 +186,10 @@ def _from_gym(file: _GymFile, count: int) -> Controller:
         period_s = file.control_dt
     else:
         raise ValueError("it needs simulation_dt and control_decimation, or control_dt")
+    # A scene with only the legs of a robot, such as the H1's, has other motor numbers.
+    is_mapped = sorted(mapped) == sorted(motors)
+    joints = np.array([motors.index(motor) for motor in mapped] if is_mapped else range(count))
+    by_joint = np.argsort(joints)
     pose = _sized("default_angles", file.default_angles, count)
 
     def scaled(read: _Read, key: str, size: int) -> Term:
@@ -178,9 +199,9 @@ def _from_gym(file: _GymFile, count: int) -> Controller:
         scaled(lambda past: past.angular_velocity, "ang_vel_scale", 3),
         Term(lambda past: past.gravity, np.ones(3)),
         scaled(lambda past: past.command, "cmd_scale", 3),
-        scaled(lambda past: past.joint_positions - pose, "dof_pos_scale", count),
-        scaled(lambda past: past.joint_velocities, "dof_vel_scale", count),
-        Term(lambda past: past.last_action, np.ones(count)),
+        scaled(lambda past: past.joint_positions[:, joints] - pose, "dof_pos_scale", count),
+        scaled(lambda past: past.joint_velocities[:, joints], "dof_vel_scale", count),
+        Term(lambda past: past.last_action[:, joints], np.ones(count)),
     )
     size = 9 + 3 * count
     layouts = {
@@ -198,11 +219,11 @@ def _from_gym(file: _GymFile, count: int) -> Controller:
     return Controller(
         period_s,
         file.simulation_dt,
-        _sized("kps", file.kps, count),
-        _sized("kds", file.kds, count),
-        pose,
+        _sized("kps", file.kps, count)[by_joint],
+        _sized("kds", file.kds, count)[by_joint],
+        pose[by_joint],
         layouts[file.num_obs],
-        Actions(np.arange(count), scale, pose, no_clip, np.zeros(count, bool)),
+        Actions(joints, scale, pose, no_clip, np.zeros(count, bool)),
     )
 
 
@@ -289,7 +310,8 @@ def _lab_reader(
     ids = params.asset_cfg.get("joint_ids")
     is_list = isinstance(ids, list) and all(isinstance(number, int) for number in ids)
     seen = _chosen(name, ids if is_list else None, joints)  # all joints are written as a slice
-    ranges = (file.commands or {}).get(params.command_name, _LabCommand()).ranges
+    # Unitree's controller reads these ranges, whatever the term's command_name.
+    ranges = (file.commands or {}).get("base_velocity", _LabCommand()).ranges
     low, high = np.array([_ordered(axis, ranges.get(axis)) for axis in _AXES]).T
     command: tuple[_Read, int] = lambda past: np.clip(past.command, low, high), 3
     if name == "gait_phase" and params.period is None:

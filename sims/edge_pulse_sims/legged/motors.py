@@ -12,11 +12,17 @@ _G1 = (
     *(f"{side}_{part}" for side in _SIDES for part in _ARM),
 )
 _NOT_IN_23 = ("waist_roll", "waist_pitch", "wrist_pitch", "wrist_yaw")
+_H1 = (
+    *(f"{side}_{part}" for side in _SIDES[::-1] for part in ("hip_roll", "hip_pitch", "knee")),
+    *("torso", "left_hip_yaw", "right_hip_yaw", "", "left_ankle", "right_ankle"),
+    *(f"{side}_{part}" for side in _SIDES[::-1] for part in (*_SHOULDER, "elbow")),
+)
 _QUADRUPED = [f"{leg}_{p}" for leg in ("FR", "FL", "RR", "RL") for p in ("hip", "thigh", "calf")]
 _KNOWN = (
     {name: number for number, name in enumerate(_QUADRUPED)},
     {name: number for number, name in enumerate(_G1)},
     {name: number for number, name in enumerate(_G1) if not name.endswith(_NOT_IN_23)},
+    {name: number for number, name in enumerate(_H1) if name},
 )
 
 

@@ -29,14 +29,17 @@ class Scene:
             raise EdgePulseError(f"MuJoCo cannot load {path}: {reason}") from error
         self._data = mujoco.MjData(model)
         limits = _torque_limits(model)
-        joints = sorted(limits)
+        # Unitree's scenes fill the gaps in a robot's motor numbers with spare joints.
+        joints = [joint for joint in sorted(limits) if model.joint(joint).name != "not_use_joint"]
         if not joints:
             raise EdgePulseError(f"{path} has no hinge or slide joint to drive; add the robot")
+        roots = model.body_rootid[model.jnt_bodyid]
+        self._base = np.bincount(roots[joints]).argmax()
+        joints = [joint for joint in joints if roots[joint] == self._base]
         by_actuator = [list(limits).index(joint) for joint in joints]
         self.motors = motor_numbers([model.joint(joint).name for joint in joints], by_actuator)
         self._positions, self._velocities = model.jnt_qposadr[joints], model.jnt_dofadr[joints]
         self._least_torque, self._most_torque = np.array([limits[joint] for joint in joints]).T
-        self._base = model.body_rootid[model.jnt_bodyid[joints[0]]]
         self._is_own_geom = model.body_rootid[model.geom_bodyid] == self._base
         self._step_s = min(model.opt.timestep, _LONGEST_STEP_S)
         self._standing_height = 0.0
