@@ -13,6 +13,7 @@ from edge_pulse.rollouts.evidence import SILENT_AFTER_S, Evidence
 
 _EPISODES_PER_WITNESS = 5
 _PATIENCE = 0.25  # of the timeout: for a sharper baseline, or for a canary to show anything
+_SUSPICION = 0.1  # of the odds needed: against a candidate, enough to keep a stage open
 _BASELINE_HEADROOM = 3  # times the odds needed, since a canary's own baseline stops growing
 
 
@@ -105,11 +106,14 @@ class Step:
         if 2 * sum(map(self._has_episodes, members)) < len(first):
             return None
         harm = self._shown_by(*compared)
-        # A group may be unlike the fleet, as a simulator is, and must not outweigh the others.
-        others = [name for name in members if name not in evidence.group]
-        if harm is None and len(others) < len(members) and (apart := self._compare(others)):
+        if harm is None and (apart := self._compare_outside_group(members)):
             return self._shown_by(*apart)
         return harm
+
+    def _compare_outside_group(self, devices: list[str]) -> tuple[float, float, Figures] | None:
+        """A group may be unlike the fleet, as a simulator is, and must not outweigh the others."""
+        others = [name for name in devices if name not in self._evidence.group]
+        return self._compare(others) if len(others) < len(devices) else None
 
     def _shown_by(self, return_odds: float, fall_odds: float, figures: Figures) -> str | None:
         if figures.candidate_episodes < self._settings.min_episodes:
@@ -155,6 +159,10 @@ class Step:
         compared = self._compare(serving)
         if compared is None:
             return self._lack_of_baseline
+        # They need not pass by themselves, which robots without rewards never could.
+        apart = self._compare_outside_group(serving)
+        if apart and min(apart[:2]) < -_SUSPICION * self._odds_needed:
+            compared = apart
         self._is_too_close = min(compared[:2]) < self._odds_needed
         if compared[0] < self._odds_needed:
             return f"enough episodes to be sure of the return: so far its {_returns(compared[2])}"
@@ -181,7 +189,8 @@ class Step:
         own, need = sum(map(self._evidence.baseline.count, recruits)), self._witness_episodes
         if settings.canary_group and own < need:
             where = f"in group {settings.canary_group!r}"
-            return f"episodes of version {self._rollout.baseline} {where} ({own} of {need})"
+            lack = f"episodes of version {self._rollout.baseline} {where} ({own} of {need})"
+            return f"{lack}; let the group run that version"
         best_odds = min(
             self._baselines[0].best_log_odds(recruits, settings.tolerated_drop),
             self._baselines[1].best_log_odds(recruits, settings.tolerated_fall_rise),

@@ -1,5 +1,6 @@
 """A canary group of one simulator, whose episodes are unlike those of the other robots."""
 
+import numpy as np
 import pytest
 
 from edge_pulse.catalogue.rollouts import Settings
@@ -86,3 +87,12 @@ def test_the_simulators_returns_do_not_hide_a_drop_on_the_hardware():
     fleet.publish(101)
     end = fleet.finish()
     assert (end.state, end.stage) == ("rolled_back", 2) and "10 against 20" in end.reason
+
+
+@pytest.mark.parametrize(("mean", "state"), [(1, "rolled_back"), (2, "promoted")])
+def test_the_simulator_does_not_pass_a_stage_for_noisy_hardware(mean, state):
+    random = np.random.default_rng(4)
+    fleet = fleet_with(lambda score, _: [(random.normal(2 if score == 100 else mean, 1.5), False)])
+    fleet.tick(60)
+    fleet.publish(101)
+    assert fleet.finish().state == state
