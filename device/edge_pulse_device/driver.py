@@ -59,7 +59,8 @@ class Driver:
 
     def _load(self, release: Release) -> ReadyPolicy:
         settings = self._robot.settings_for(release)
-        ready = prepare_policy(release, settings or self._robot, self._own, self._settings.explore)
+        allowed = self._settings.explore, self._settings.allow_torchscript
+        ready = prepare_policy(release, settings or self._robot, self._own, *allowed)
         return replace(ready, settings=settings)
 
     def guard(self) -> AbstractContextManager[None]:

@@ -61,7 +61,7 @@ def ready(version, asked, may_explore=True, clips=True):
 
 
 def explore(robot, newest, name="a", stopping=lambda: False, **settings):
-    recordings, supervisor = [], Mock(newest=newest)
+    recordings, supervisor = [], Mock(newest=newest, fell=Mock(return_value=None))
     explorer = Explorer(name, recordings.append)
     ControlLoop(
         robot, supervisor, stopping, LoopSettings(speed=math.inf, **settings), explorer
