@@ -19,6 +19,7 @@ from edge_pulse_device.policies import ReadyPolicy
 from edge_pulse_device.probation import Fault, announce_fault
 from edge_pulse_device.robot import CheckedRobot, Outcome, Vector
 from edge_pulse_device.scores import Score, Scorekeeper
+from edge_pulse_device.state_transfer import StateTransfer
 from edge_pulse_device.timed_calls import HangError, TimedCalls, still_hanging
 
 WINDOW_STEPS = 1000
@@ -73,6 +74,7 @@ class ControlLoop:
         stopping: Callable[[], bool],
         settings: LoopSettings,
         explorer: Explorer | None = None,
+        transfer: StateTransfer | None = None,
     ) -> None:
         self.active: ReadyPolicy | None = None
         self._act: Act
@@ -80,7 +82,7 @@ class ControlLoop:
         self._supervisor = supervisor
         self._stopping = stopping
         self._settings = settings
-        self._explorer = explorer
+        self._explorer, self._transfer = explorer, transfer
         self._runtime, self._is_down = TimedCalls(), False
 
     @property
@@ -112,6 +114,8 @@ class ControlLoop:
             running = self._switch_to(waiting) if waiting.settings else self._swap()
             end = self._run_episode(episode + 1, running)
             episode += end != "stopped"
+            if self._transfer:
+                self._transfer.forget()
             if self._explorer:
                 self._explorer.interrupted()
             if end == "fault":
@@ -160,10 +164,14 @@ class ControlLoop:
         return self._switch_to(newest)
 
     def _switch_to(self, newest: ReadyPolicy) -> ReadyPolicy:
+        fields = {}
         if self.active is None or newest.digest != self.active.digest:
             if newest.settings:
                 self._robot.use_settings(newest.settings)
             newest.policy.reset()
+            if self._transfer:
+                start = self._transfer.start(newest.policy)
+                fields = {"state": start} if newest.policy.state else {}
             self.active = newest
         elif newest.version != self.active.version:
             # The same content keeps its runtime, and so its recurrent state.
@@ -173,7 +181,7 @@ class ControlLoop:
         noise = self.active.noise
         act = noise.policy.unclipped if noise else self.active.policy
         self._act = named_after(newest.version, newest.digest, act)
-        announce_activation(newest.version, newest.digest)
+        announce_activation(newest.version, newest.digest, **fields)
         return self.active
 
     def _run_episode(
@@ -257,6 +265,8 @@ class ControlLoop:
             return Fault("runtime", f"its runtime raised {type(error).__name__}: {error}")
         if not np.isfinite(action).all():
             return Fault("action", "an action is not finite")
+        if self._transfer:
+            self._transfer.record(running.policy, observation, action)
         if self._explorer:
             action = self._explorer.act(running, observation, action)
         outcome = self._robot.step(action)
@@ -277,7 +287,6 @@ class ControlLoop:
         return Fault("health", f"the robot's health check failed: {reason}") if reason else None
 
 
-def announce_activation(version: int, digest: str) -> None:
-    emit(
-        "activated", f"activated version {version} ({digest[:12]})", version=version, digest=digest
-    )
+def announce_activation(version: int, digest: str, **fields: str) -> None:
+    message = f"activated version {version} ({digest[:12]})"
+    emit("activated", message, version=version, digest=digest, **fields)

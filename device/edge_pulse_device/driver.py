@@ -19,6 +19,7 @@ from edge_pulse_device.policies import ReadyPolicy, prepare_policy
 from edge_pulse_device.probation import Fault, Probation, announce_fault
 from edge_pulse_device.robot import CheckedRobot, Robot
 from edge_pulse_device.scores import Score
+from edge_pulse_device.state_transfer import StateTransfer
 from edge_pulse_device.timed_calls import TimedCalls, still_hanging
 
 # Loading a policy, and trying it, may take this long and a second more for each megabyte.
@@ -41,6 +42,7 @@ class Driver:
         self._robot, self._own = robot, own
         self._settings, self._stopping = settings, stopping
         self._crash_file, self.did_robot_crash = crash_file, crashed_in_robot(crash_file)
+        self._transfer = StateTransfer() if settings.swap == "step" else None
         self._loop: ControlLoop | None = None
 
     @property
@@ -61,6 +63,8 @@ class Driver:
         settings = self._robot.settings_for(release)
         allowed = self._settings.explore, self._settings.allow_torchscript
         ready = prepare_policy(release, settings or self._robot, self._own, *allowed)
+        if self._transfer:  # last, since a warmed state must be recent
+            self._transfer.rehearse(ready.policy)
         return replace(ready, settings=settings)
 
     def guard(self) -> AbstractContextManager[None]:
@@ -83,7 +87,7 @@ class Driver:
                 explorer = stack.enter_context(closing(Explorer(subscriber.name, shipper.ship)))
                 stack.callback(_hold_quietly, self._robot)  # before the last segment is encoded
             self._loop = ControlLoop(
-                self._robot, supervisor, self._stopping, self._settings, explorer
+                self._robot, supervisor, self._stopping, self._settings, explorer, self._transfer
             )
             self._loop.run()
 
