@@ -20,7 +20,7 @@ from edge_pulse_device.state import State, shapes_of
 
 HISTORY_TICKS = 100
 MAX_TICK_BYTES = 2**18
-REHEARSAL_S = 1.0
+REHEARSAL_S = 3.0
 # A warmed state that is later than this is out of step with a gait, and no better than zeros.
 MAX_MISSED_TICKS = 2
 _PROBES, _PROBE_EVERY = 10, 5

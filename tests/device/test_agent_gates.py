@@ -45,7 +45,9 @@ def test_rejected_releases_leave_the_old_policy_and_later_patches_apply(
     assert agent.next_steps()[-1]["action"] == [0.5] * 6
 
 
-def test_recurrent_state_resets_at_a_swap_and_not_on_a_duplicate(start_agent, publisher):
+def test_recurrent_state_resets_at_a_swap_to_an_unlike_policy_and_not_on_a_duplicate(
+    start_agent, publisher
+):
     def publish(stride):
         probes = Gates(observations=np.zeros((2, 17)), actions=[[stride] * 6, [2 * stride] * 6])
         files = {"policy.onnx": counter(stride), "gates.json": probes.to_json()}
@@ -53,14 +55,15 @@ def test_recurrent_state_resets_at_a_swap_and_not_on_a_duplicate(start_agent, pu
         agent.next_steps()
 
     agent = start_agent("--robot", "traced:still")
-    for stride in (1, 1, -1):
+    far = 2**20
+    for stride in (1, 1, far):
         publish(stride)
     first_episode = agent.end_episode()["steps"]
     agent.next_steps()
     assert agent.stop() == 0
 
     actions = [step["action"][0] for step in agent.calls("step")]
-    swap = actions.index(-1)
+    swap = actions.index(far)
     assert actions[:swap] == list(range(1, swap + 1))
     for run in (actions[swap:first_episode], actions[first_episode:]):
-        assert run == list(range(-1, -len(run) - 1, -1))
+        assert run == [far * (step + 1) for step in range(len(run))]
