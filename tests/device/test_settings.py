@@ -11,6 +11,7 @@ from edge_pulse import EdgePulseError
 from edge_pulse.bundle.policy import Linear, PolicyDescription
 from edge_pulse_device import Outcome, control_loop
 from edge_pulse_device.control_loop import ControlLoop, LoopSettings
+from edge_pulse_device.crash_trace import crashed_in_robot
 from edge_pulse_device.guarded_robot import GuardedRobot
 from edge_pulse_device.pacer import Pacer
 from edge_pulse_device.policies import ReadyPolicy
@@ -53,6 +54,16 @@ def test_settings_switch_with_the_weights_and_fall_back_with_them(
     (episode,) = agent.events("episode")
     assert episode["gain"] == 500
     assert episode["steps"] > 0
+
+
+def test_a_crash_in_settings_for_is_not_blamed_on_the_robot(publisher, start_agent, device):
+    agent = start_agent("--robot", "tuned:Tuned")
+    agent.wait_for("waiting")
+    publisher.publish({}, files={"crash": b"1"})
+    agent.wait(lambda: agent.exit_code)
+    (trace,) = device.glob("crash-*.txt")
+    assert "guarded_robot.py" in trace.read_text()
+    assert not crashed_in_robot(trace)
 
 
 def guarded(**members):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,6 +21,9 @@ class Tuned:
         return self._settings.observation_size
 
     def settings_for(self, release):
+        if "crash" in release.files:
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            os.abort()
         return SimpleNamespace(**json.loads(release.files["tuning.json"]))
 
     def use_settings(self, settings):
