@@ -5,7 +5,9 @@
 At each moment the simulation is copied, and every successor takes over in every way.
 """
 
+import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -20,6 +22,7 @@ from edge_pulse_sims.legged.robot import LeggedRobot, make_robot
 FOLLOWED_TICKS = 75
 WAYS = ("zero", "carry", "warm", "agent")
 LATE_TICKS = (1, 2, 5, 20)
+CPU_S: dict[str, list[float]] = defaultdict(list)
 
 
 class Kind(NamedTuple):
@@ -45,6 +48,13 @@ class Walk(NamedTuple):
     transfer: StateTransfer
 
 
+def timed(method: Callable[..., Any], *arguments: object) -> Any:
+    began_s = time.thread_time()
+    result = method(*arguments)
+    CPU_S[method.__name__].append(time.thread_time() - began_s)
+    return result
+
+
 def policy_of(files: g1.Files, robot: LeggedRobot) -> Policy:
     release = Release(1, "", {}, files, {})
     return load_policy(release, allow_torchscript=True, observation_size=robot.observation_size)
@@ -56,7 +66,7 @@ def walk_until_swap(robot: LeggedRobot, policy: Policy, rng: np.random.Generator
     policy.reset()
     for _ in range(rng.integers(125, 205)):  # two whole strides to choose from
         walk.observations.append(observation := np.float32(robot.observe()))
-        walk.transfer.record(policy, observation, action := policy(observation))
+        timed(walk.transfer.record, policy, observation, action := policy(observation))
         rig.require(not robot.step(action).fell, "the original policy fell")
     return walk
 
@@ -71,9 +81,9 @@ def start(new: Policy, way: str, walk: Walk, late: int = 0) -> str:
             new(observation)
     elif way == "agent":
         transfer = deepcopy(walk.transfer)
-        transfer.rehearse(new)
+        timed(transfer.rehearse, new)
         new.reset()
-        return transfer.start(new)
+        return timed(transfer.start, new)
     return way
 
 
@@ -131,6 +141,8 @@ def main() -> None:
             f"{name}, {way}: jump {np.median(values):.3f} rad, at most {max(values):.3f}"
             f"{fell_text}{choices}"
         )
+    for name, values in CPU_S.items():
+        print(f"{name}: {np.median(values) * 1e3:.3f} ms of CPU, at most {max(values) * 1e3:.3f}")
 
 
 if __name__ == "__main__":
