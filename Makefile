@@ -10,7 +10,7 @@ STACK_oldest := python=3.10 numpy=1.26 "pytorch=2.6.*=cpu*"
 STACK_newest := python=3.13 "pytorch=*=cpu*"
 CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
 
-.PHONY: demo test test-oldest test-newest lint docs
+.PHONY: demo test test-oldest test-newest test-arm lint docs
 
 demo: .venv/.demo
 	$(BIN)/edge-pulse demo $(ARGS)
@@ -34,6 +34,13 @@ test-oldest test-newest: test-%:
 
 .stacks/sqlite/lib:
 	$(CONDA) "$(CURDIR)/$(@D)" sqlite=3.34
+
+test-arm: .venv/.dev .arm/python
+	$(BIN)/pytest -q tests/arm/same_bits.py
+	.arm/python -m pytest -q --timeout 600 @tests/arm/emulated.txt
+
+.arm/python: tools/arm_python.sh pyproject.toml constraints.txt | .venv/.dev
+	tools/arm_python.sh $(BIN)/python
 
 lint: .venv/.dev
 	$(BIN)/ruff check
