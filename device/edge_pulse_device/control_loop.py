@@ -215,6 +215,8 @@ class ControlLoop:
                 self._supervisor.paused()
             else:
                 self._supervisor.drove(self._robot.control_period_s)
+            if self._transfer:
+                self._transfer.resting(pacer.spare_s)
             lateness_s = pacer.wait()
             max_lateness_s = max(max_lateness_s, lateness_s)
             if self._settings.on_tick is not None:

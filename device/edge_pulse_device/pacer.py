@@ -28,6 +28,11 @@ class Pacer:
         self._sleep = sleep
         self._due_s = clock() + period_s
 
+    @property
+    def spare_s(self) -> float:
+        """How long `wait` would sleep."""
+        return self._due_s - self._clock()
+
     def change_period(self, period_s: float) -> None:
         """It applies from the tick that has just begun."""
         self._due_s += period_s - self._period_s

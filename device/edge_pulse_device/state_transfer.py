@@ -6,8 +6,9 @@ release says which case it is, so each start is tried on the last ticks, off the
 and is used only if it gives about the actions that the robot got. See docs/results/swaps.md.
 """
 
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
@@ -23,6 +24,7 @@ MAX_TICK_BYTES = 2**18
 REHEARSAL_S = 3.0
 # A warmed state that is later than this is out of step with a gait, and no better than zeros.
 MAX_MISSED_TICKS = 2
+_LEAST_SPARE_S, _POLL_S = 0.004, 0.002
 _PROBES, _PROBE_EVERY = 10, 5
 _ERROR_SHARE = 0.7  # of the error from zeros, which another start must stay under
 
@@ -50,6 +52,15 @@ class StateTransfer:
         self._count = self._forgotten = 0
         self._is_too_large = False
         self._plan: _Plan | None = None
+        self._free_until = math.inf
+
+    def resting(self, spare_s: float) -> None:
+        """A rehearsal keeps to the first half of each rest, so that no tick waits for the GIL.
+
+        A loop that hardly rests, such as a simulator's at full speed, has to share.
+        """
+        has_rest = spare_s >= _LEAST_SPARE_S
+        self._free_until = time.monotonic() + spare_s / 2 if has_rest else math.inf
 
     def record(self, policy: Policy, observation: Vector, action: Vector) -> None:
         if self._is_too_large:
@@ -64,6 +75,7 @@ class StateTransfer:
     def forget(self) -> None:
         """What comes next does not follow from the ticks so far."""
         self._ticks, self._forgotten, self._is_too_large = (), self._count, False
+        self._free_until = math.inf
 
     def rehearse(self, policy: Policy) -> None:
         """Plan how a policy that is not yet running will start."""
@@ -74,7 +86,7 @@ class StateTransfer:
         # It may fail on another layout's observations, which is no reason to reject it.
         with suppress(EdgePulseError, TimeoutError), np.errstate(all="ignore"):
             if sizes == (ticks[0].observation.size, ticks[0].action.size):
-                self._plan = self._plan_for(_Rehearsal(policy), ticks)
+                self._plan = self._plan_for(_Rehearsal(policy, lambda: self._free_until), ticks)
 
     def start(self, policy: Policy) -> Start:
         """Give a policy that was just reset its planned state. This only copies arrays."""
@@ -111,11 +123,14 @@ class StateTransfer:
 
 
 class _Rehearsal:
-    def __init__(self, policy: Policy) -> None:
-        self.policy, self._give_up_at = policy, time.monotonic() + REHEARSAL_S
+    def __init__(self, policy: Policy, free_until: Callable[[], float]) -> None:
+        self.policy, self._free_until = policy, free_until
+        self._give_up_at = time.monotonic() + REHEARSAL_S
 
     def error(self, tick: _Tick) -> float:
         """Step it, and return how far its action is from the one that was taken."""
+        while self._free_until() < time.monotonic() <= self._give_up_at:
+            time.sleep(_POLL_S)
         if time.monotonic() > self._give_up_at:
             raise TimeoutError
         return float(np.linalg.norm(self.policy(tick.observation) - tick.action))

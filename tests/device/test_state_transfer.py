@@ -1,4 +1,6 @@
 import math
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -129,6 +131,22 @@ def test_a_policy_that_fails_or_is_too_slow_in_rehearsal_starts_from_zeros(monke
     walk, new = Walk(), Rnn()
     walk.transfer.rehearse(new)
     assert walk.swap(new) == "zeroed"
+
+
+def test_a_rehearsal_waits_for_the_control_loop_to_rest(monkeypatch):
+    walk, new, clock = Walk(), Rnn(), SimpleNamespace(now_s=0.0)
+
+    def sleep(_):
+        assert new.calls == 0
+        walk.transfer.resting(0.01)
+
+    fake = SimpleNamespace(monotonic=lambda: clock.now_s, sleep=Mock(side_effect=sleep))
+    monkeypatch.setattr(state_transfer, "time", fake)
+    walk.transfer.resting(0.01)
+    clock.now_s = 0.01
+    walk.transfer.rehearse(new)
+    fake.sleep.assert_called_once()
+    assert walk.swap(new) == "carried"
 
 
 def test_large_ticks_are_not_kept(monkeypatch):
