@@ -28,7 +28,7 @@ class TorchScriptPolicy:
         self._name, self._program, self.observation_size = name, program, observation_size
         # Worker threads spin between ticks, and can be a whole time slice late.
         torch.set_num_threads(1)
-        self._must_reload = False
+        self._must_reload = self._has_run = False
         self._load()
         self._find_input_shape()
         self._find_state()
@@ -36,11 +36,12 @@ class TorchScriptPolicy:
 
     def reset(self) -> None:
         """Put back what the file held, and call the program's own reset if it has one."""
-        if self._must_reload:
+        if self._must_reload and self._has_run:  # so that a swap does not wait for a load
             self._load()
         with self._running(f"cannot reset {self._name}"):
-            for name, value in self._saved.items():
-                self._set(name, value.clone() if torch.is_tensor(value) else deepcopy(value))
+            # In one copy, so that a view of another attribute remains one.
+            for name, value in deepcopy(self._saved).items():
+                self._set(name, value)
             if self._reset:
                 self._reset()
 
@@ -64,6 +65,7 @@ class TorchScriptPolicy:
                 f"the policy takes a vector of {self.observation_size} values, "
                 f"and this observation has shape {x.shape}"
             )
+        self._has_run = True
         with self._running(f"{self._name} failed"):
             action = self._module(torch.from_numpy(x.reshape(self._shape)).to(self._dtype))
             if isinstance(action, tuple | list):  # as Stable-Baselines3 adds a value
@@ -76,25 +78,30 @@ class TorchScriptPolicy:
         with self._running(f"cannot load {self._name} in torch {torch.__version__}"):
             file = io.BytesIO(self._program)
             self._module = torch.jit.load(file, map_location="cpu").eval()  # type: ignore[no-untyped-call]
-            self._owners = dict(_attributes(self._module))
+            try:
+                self._owners = dict(_attributes(self._module))
+            except RuntimeError:  # Python cannot hold an object of the program's own class or enum
+                self._owners, self._must_reload = {}, True
             self._saved = deepcopy({name: self._get(name) for name in self._owners})
         floats = (p.dtype for p in self._module.parameters() if p.is_floating_point())
         self._dtype = next(floats, torch.float32)
-        self._reset = _reset_method(self._module)
+        self._reset, self._has_run = _reset_method(self._module), False
 
     def _find_state(self) -> None:
         trial = np.random.default_rng(0).normal(0, 0.1, (_TRIAL_STEPS, self.observation_size))
         self.reset()
         first = deepcopy({name: self._get(name) for name in self._owners})
+        fixed = [tensor.detach().clone() for tensor in _fixed_tensors(self._module)]
         actions, changed = [], set()
         for observation in trial:
             actions.append(self(observation))
             changed |= {name for name in first if _differs(first[name], self._get(name))}
         self.action_size = actions[0].size
         is_plain = all(_same_shape(first[name], self._get(name)) for name in changed)
+        # State in a parameter, or in a constant as tracing can leave it, only loading puts back.
+        self._must_reload |= any(map(_differs, fixed, _fixed_tensors(self._module)))
         self.reset()
-        # Tracing can leave state in a constant, which only loading puts back.
-        self._must_reload = not np.allclose(self(trial[0]), actions[0], atol=1e-5, equal_nan=True)
+        self._must_reload |= not np.allclose(self(trial[0]), actions[0], atol=1e-5, equal_nan=True)
         # Part of a state is worse than none.
         self._state_names = sorted(changed) if is_plain and not self._must_reload else []
 
@@ -143,6 +150,16 @@ def _attributes(program: Any) -> Iterator[tuple[str, Any]]:
             is_data = not isinstance(value, torch.ScriptObject)  # such as quantised weights
             if is_data and name not in fixed and not name.startswith(_WEIGHT_LISTS):
                 yield f"{path}.{name}".lstrip("."), module._c
+
+
+def _fixed_tensors(program: Any) -> list[torch.Tensor]:
+    graph = program.inlined_graph  # which owns the nodes
+    nodes = graph.findAllNodes("prim::Constant")
+    constants = [
+        n.t("value") for n in nodes if n.hasAttribute("value") and n.kindOf("value") == "t"
+    ]
+    # Others, such as those packed for MKL-DNN, cannot be compared.
+    return [each for each in (*program.parameters(), *constants) if each.layout == torch.strided]
 
 
 def _reset_method(module: Any) -> Any:

@@ -1,3 +1,4 @@
+import enum
 import io
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from support.onnx_models import counter
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
-OBSERVATIONS = torch.randn(6, 17, generator=torch.Generator().manual_seed(0))
+OBSERVATIONS = torch.randn(20, 17, generator=torch.Generator().manual_seed(0))
 
 
 class Memory(nn.Module):
@@ -89,6 +90,44 @@ class Summing(nn.Module):
         return self.total.add_(x[:, :6]).clone()
 
 
+class SlowStart(nn.Module):
+    """Its state shows only after more steps than a trial takes."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.steps = kind(torch.zeros(1))
+
+    def forward(self, x):
+        return x[:, :6] * (self.steps.add_(1) - 30).clamp(0, 1)
+
+
+class Viewing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("history", torch.zeros(3, 2))
+        self.register_buffer("flat", self.history.view(1, 6))
+
+    def forward(self, x):
+        self.history.copy_(torch.cat([self.history[1:], x[:, :2]]))
+        return self.flat.clone()
+
+
+class Gait(enum.Enum):
+    STAND = 0
+    WALK = 1
+
+
+class Starting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gait = Gait.STAND
+
+    def forward(self, x):
+        is_standing = self.gait == Gait.STAND
+        self.gait = Gait.WALK
+        return x[:, :6] * (0 if is_standing else 1)
+
+
 class Unbatched(nn.Module):
     def forward(self, x):
         return torch.mv(torch.eye(17), x)[:6]
@@ -124,6 +163,9 @@ def mlp():
     "make",
     [
         Memory,
+        Viewing,
+        lambda: SlowStart(lambda zero: nn.Parameter(zero, requires_grad=False)),
+        lambda: torch.jit.trace(SlowStart(torch.clone), OBSERVATIONS[:1], check_trace=False),
         mlp,
         lambda: mlp().double(),
         lambda: torch.jit.trace(mlp().eval(), OBSERVATIONS[:1]),
@@ -153,6 +195,18 @@ def test_a_reset_restores_the_file_and_calls_its_method(kind, first):
     for _ in range(2):
         assert [policy(np.zeros(17))[0] for _ in range(2)] == [first, first + 1]
         policy.reset()
+
+
+def test_a_program_may_keep_state_in_a_type_of_its_own():
+    script = """
+import sys, numpy, edge_pulse_device.torchscript_policy as runtime
+policy = runtime.TorchScriptPolicy("a.pt", sys.stdin.buffer.read(), 17)
+for _ in range(2):
+    print(*(policy(numpy.ones(17))[0] for _ in range(2)))
+    policy.reset()
+"""  # in a process that has never seen the type
+    said = subprocess.check_output([sys.executable, "-c", script], input=saved(Starting()))
+    assert said.split() == [b"0.0", b"1.0"] * 2
 
 
 def test_a_program_may_take_a_plain_vector():
