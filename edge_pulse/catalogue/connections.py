@@ -82,7 +82,13 @@ def explained(path: Path, schema: Schema, error: Exception) -> StoreError:
     is_corrupt = type(error) is sqlite3.DatabaseError  # other failures have its subclasses
     if is_corrupt or isinstance(error, _DAMAGE) or text.startswith(_DAMAGED):
         return DamageError(f"{problem}; {schema.remedy}")
-    if text == _FULL or (text.startswith(_MAYBE_FULL) and not has_room(path.parent)):
+    # The log's index cannot grow: the only sign of a quota, which Python 3.10 does not pass on.
+    is_over_quota = getattr(error, "sqlite_errorname", "") == "SQLITE_IOERR_SHMSIZE"
+    if (
+        is_over_quota
+        or text == _FULL
+        or (text.startswith(_MAYBE_FULL) and not has_room(path.parent))
+    ):
         return NoRoomError(path.parent)
     if text == _BUSY:
         return StoreError(f"{problem}; another process has held it for too long, so try again")

@@ -116,3 +116,18 @@ def test_doctor_names_the_disk(disk, fleet, broker, capsys):
     assert main(["doctor", f"--fleet={fleet}", f"--broker={broker.url}"]) == 1
     said = capsys.readouterr().out
     assert "Read-only file system" in said and "can serve version 1" in said
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="it needs SQLite's error codes")
+def test_a_fleet_is_read_under_a_quota_that_free_room_does_not_show(tmp_path, no_broker):
+    script = """
+import resource, sys
+from edge_pulse.cli.main import main
+resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+sys.exit(main(["history", "--fleet", sys.argv[1]]))
+"""
+    init_fleet(folder := tmp_path / "fleet")
+    with Publisher(folder, no_broker) as publisher:
+        publisher.publish(model(100))
+    done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
