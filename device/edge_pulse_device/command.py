@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -223,6 +225,9 @@ def run(args: argparse.Namespace) -> int:
             sys.setswitchinterval(SWITCH_INTERVAL_S)
             stack.enter_context(exiting_past_hangs())  # first, so the robot's exit handlers run
             stack.enter_context(closing(_claim_robot(identity, channel)))
+            if args.allow_torchscript and find_spec("torch"):
+                # This takes seconds and holds the interpreter, so do it before the robot moves.
+                import_module("edge_pulse_device.torchscript_policy")
             robot = open_robot(args.robot)
             own = Gates(own.robot or robot.identity, own.joints or robot.joint_names)
             settings = LoopSettings(**_given(args, _LOOP_OPTIONS))

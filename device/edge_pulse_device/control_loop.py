@@ -259,6 +259,8 @@ class ControlLoop:
             return Fault("observation", "an observation is not finite")
         try:
             action = self._runtime.call(partial(self._act, observation), self._hang_timeout_s)
+            if self._transfer:
+                self._transfer.record(running.policy, observation, action)
         except HangError as error:
             return Fault("runtime", str(error))
         except Exception as error:
@@ -267,8 +269,6 @@ class ControlLoop:
             return Fault("runtime", f"its runtime raised {type(error).__name__}: {error}")
         if not np.isfinite(action).all():
             return Fault("action", "an action is not finite")
-        if self._transfer:
-            self._transfer.record(running.policy, observation, action)
         if self._explorer:
             action = self._explorer.act(running, observation, action)
         outcome = self._robot.step(action)

@@ -90,8 +90,9 @@ class StateTransfer:
 
     def start(self, policy: Policy) -> Start:
         """Give a policy that was just reset its planned state. This only copies arrays."""
-        plan = self._plan
-        if plan and plan.policy is policy and plan.last_seen > self._forgotten and self._ticks:
+        plan = self._plan if self._plan and self._plan.policy is policy else None
+        self._plan = None if plan else self._plan  # or it would keep a replaced policy in memory
+        if plan and plan.last_seen > self._forgotten and self._ticks:
             with suppress(EdgePulseError):  # a program's state can change its shape
                 if plan.warmed is None:
                     policy.state = self._ticks[-1].state

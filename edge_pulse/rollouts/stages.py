@@ -185,9 +185,11 @@ class Step:
             return None
         if self._baselines is None:
             return self._lack_of_baseline
-        # Or a simulator would be compared with the hardware, whose returns may all be 0.
+        is_early = self._now - self._rollout.stage_started_at < self._patience_s
+        # Or a simulator would be compared with the hardware, whose returns may all be 0. A test
+        # bench, though, may drive only once it has a candidate.
         own, need = sum(map(self._evidence.baseline.count, recruits)), self._witness_episodes
-        if settings.canary_group and own < need:
+        if is_early and settings.canary_group and own < need:
             where = f"in group {settings.canary_group!r}"
             lack = f"episodes of version {self._rollout.baseline} {where} ({own} of {need})"
             return f"{lack}; let the group run that version"
@@ -195,7 +197,6 @@ class Step:
             self._baselines[0].best_log_odds(recruits, settings.tolerated_drop),
             self._baselines[1].best_log_odds(recruits, settings.tolerated_fall_rise),
         )
-        is_early = self._now - self._rollout.stage_started_at < self._patience_s
         if is_early and best_odds < _BASELINE_HEADROOM * self._odds_needed:
             return f"more episodes of version {self._rollout.baseline}, to have a sharp baseline"
         return None

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from paho.mqtt import subscribe
 
 from edge_pulse import Publisher, Subscriber, Uploads
@@ -201,9 +202,16 @@ def test_certificate_faults(site, secrets, tmp_path, days, keeps_names, status, 
     assert expected in site("device", certificate=tmp_path / "server.crt")[status]
 
 
-def test_a_wrong_authority_fails(site, secrets):
+def test_a_wrong_authority_fails(site, secrets, tmp_path):
+    # Not the broker's own certificate, which Python 3.13 would trust as it stands.
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(timezone.utc)
+    name = x509.Name.from_rfc4514_string("CN=another authority")
+    other = x509.CertificateBuilder(name, name, key.public_key(), 1)
+    other = other.not_valid_before(now).not_valid_after(now + timedelta(days=1))
+    pem = other.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+    (tmp_path / "other.crt").write_bytes(pem)
     certificate = secrets / "broker/server.crt"
-    found = site("device", "--ca-file", certificate, certificate=certificate)
+    found = site("device", "--ca-file", tmp_path / "other.crt", certificate=certificate)
     assert "--ca-file" in found["failure"] and "login" not in found["all"]
 
 

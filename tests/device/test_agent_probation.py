@@ -180,7 +180,8 @@ def test_a_runtime_left_dead_gets_the_fallback_and_does_not_cost_it(
     dead.touch()
     agent.wait_for("restore_failed", version=1)
     assert word.read_text() == "good"
-    assert [event["version"] for event in agent.events("rejected")] == [2]
+    agent.wait_for("rejected", version=2)
+    assert len(agent.events("rejected")) == 1
 
     dead.unlink()
     agent.wait_for("activated", version=publish("takes the agent with it"))

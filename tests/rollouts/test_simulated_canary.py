@@ -81,6 +81,14 @@ def test_a_new_simulator_is_not_compared_with_the_hardwares_returns():
     assert fleet.finish().state == "rolled_back" and fleet.ran[40] == {SIM}
 
 
+def test_a_group_that_drives_only_for_a_candidate_gets_one_in_the_end():
+    fleet = fleet_with(HARDWARE["without rewards"], stage_timeout_s=1200)
+    fleet.episodes_of[SIM] = HARDWARE["without episodes"]
+    fleet.tick(20)
+    fleet.publish(101)
+    assert fleet.canaries() == [SIM]
+
+
 def test_the_simulators_returns_do_not_hide_a_drop_on_the_hardware():
     fleet = fleet_with(lambda score, falls: [(20 if score == 100 else 10, falls)])
     fleet.tick(30)
