@@ -1,6 +1,7 @@
 """Runs a release's TorchScript file in torch. This is the only part of the agent that loads it."""
 
 import io
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -19,6 +20,7 @@ _TRIAL_STEPS = 16
 _RESETS = ("reset_memory", "reset")
 # An RNN lists its parameters a second time, in attributes that start so.
 _WEIGHT_LISTS = ("_flat_weights", "_all_weights")
+_this_thread = threading.local()
 
 
 class TorchScriptPolicy:
@@ -26,8 +28,6 @@ class TorchScriptPolicy:
 
     def __init__(self, name: str, program: bytes, observation_size: int) -> None:
         self._name, self._program, self.observation_size = name, program, observation_size
-        # Worker threads spin between ticks, and can be a whole time slice late.
-        torch.set_num_threads(1)
         self._must_reload = self._has_run = False
         self._load()
         self._find_input_shape()
@@ -130,6 +130,11 @@ class TorchScriptPolicy:
     @staticmethod
     @contextmanager
     def _running(failure: str) -> Iterator[None]:
+        # Worker threads spin between ticks, and can be a whole time slice late. OpenMP keeps its
+        # count for each calling thread, and a policy is loaded on one and driven on another.
+        if not hasattr(_this_thread, "has_no_workers"):
+            torch.set_num_threads(1)
+            _this_thread.has_no_workers = True
         try:
             with torch.no_grad():
                 yield

@@ -1,5 +1,6 @@
 import enum
 import io
+import os
 import subprocess
 import sys
 
@@ -280,3 +281,32 @@ def test_an_agent_runs_it_only_with_the_flag(start_agent, publisher):
     actions = [step["action"][0] for step in agent.calls("step")]
     for run in (actions[:steps], actions[steps:]):
         assert run == list(range(21, 21 + len(run)))
+
+
+COUNT_NEW_THREADS = """
+import io, os, threading, torch
+from edge_pulse_device.torchscript_policy import TorchScriptPolicy
+
+class Recurrent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.memory = torch.nn.LSTM(47, 64)
+
+    def forward(self, x):
+        return self.memory(x.unsqueeze(0))[0]
+
+def drive():
+    before = set(os.listdir("/proc/self/task"))
+    policy([0.0] * 47)
+    print(len(set(os.listdir("/proc/self/task")) - before))
+
+torch.jit.save(torch.jit.trace(Recurrent(), torch.zeros(1, 47)), file := io.BytesIO())
+policy = TorchScriptPolicy("policy.pt", file.getvalue(), 47)
+threading.Thread(target=drive).start()
+"""
+
+
+def test_driving_on_another_thread_starts_no_spinning_workers():
+    environment = os.environ | {"OMP_NUM_THREADS": "4"}
+    command = [sys.executable, "-c", COUNT_NEW_THREADS]
+    assert subprocess.run(command, env=environment, capture_output=True).stdout == b"0\n"
