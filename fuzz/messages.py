@@ -18,6 +18,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from edge_pulse import codec
 from edge_pulse.catalogue.database import Database
 from edge_pulse.codec import EMPTY
+from edge_pulse.protocol.actions import Notice
 from edge_pulse.protocol.messages import (
     NO_BASE,
     Chunk,
@@ -41,6 +42,7 @@ from edge_pulse.protocol.reports import (
 )
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import WIRE_FORMAT, Message, Wire, trust_message
+from edge_pulse.subscribing.sync import UNEXPECTED
 from edge_pulse.trust import cipher
 from edge_pulse.trust.credentials import TrustList, public_half, sign_statement, unpack
 from edge_pulse_sims.simulator.disk import SimulatedDisk
@@ -101,9 +103,14 @@ def receiver(_: Path) -> Target:
         device_core.connected(0.0)
         for now, topic, payload in _conversation(data, PUBLISHER.signing_key):
             device_core.receive(now, topic, payload)
-            for at in (now, min(max(device_core.deadline, now), now + 1)):
+            at = now
+            for _ in range(3):  # a report may have to go out before an install
                 device_core.install(at)
-                device_core.poll(at)
+                for action in device_core.poll(at):
+                    # The device survives its own bugs, and the fuzzer must not.
+                    if isinstance(action, Notice) and UNEXPECTED in action.message:
+                        raise AssertionError(action.message)
+                at = min(max(device_core.deadline, at), now + 1)
         rebooted = samples.device_core(disk, fleet)  # reads back whatever was stored and spooled
         return [each.current.version for each in (device_core, rebooted) if each.current]
 

@@ -16,11 +16,13 @@ from edge_pulse.protocol.messages import NO_BASE, Head, split_patches
 from edge_pulse.subscribing.release_store import Patches, ReleaseStore, Stored, apply_all
 from edge_pulse.subscribing.spool import Spool
 
+UNEXPECTED = "an unexpected error,"
+
 
 def unexpected(error: Exception) -> str:
     """Enough for a bug report, from a log or from `status`."""
     place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"unexpected {error!r} in {PurePath(place.filename).name}, line {place.lineno}"
+    return f"{UNEXPECTED} {error!r} in {PurePath(place.filename).name}, line {place.lineno}"
 
 
 class Arrival(NamedTuple):

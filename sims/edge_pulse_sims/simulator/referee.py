@@ -17,6 +17,7 @@ from edge_pulse.protocol.publisher.dispatch import MAX_REPLIES
 from edge_pulse.protocol.publisher.plan import Entry, Plan
 from edge_pulse.protocol.publisher.transfers import MAX_QUEUED_CHUNKS, MAX_TRANSFERS
 from edge_pulse.protocol.wire import Wire, kind_of
+from edge_pulse.subscribing.sync import UNEXPECTED
 from edge_pulse_sims.simulator.clock import Clock
 
 Weights = Mapping[str, NDArray[Any]]
@@ -150,7 +151,7 @@ class Referee:
         is_damage = notice.event == "store_damaged" and party not in self.rotten
         is_revoked = self._revoked and notice.message.endswith(("is revoked", "fleet's root key"))
         is_drop = notice.event == "dropped" and not is_revoked
-        if is_damage or is_drop or notice.event == "apply_failed":
+        if is_damage or is_drop or notice.event == "apply_failed" or UNEXPECTED in notice.message:
             self.fail(f"{party}: {notice.message}")
 
     def queues(self, party: str, lengths: dict[str, int]) -> None:
