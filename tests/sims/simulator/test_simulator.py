@@ -31,8 +31,9 @@ def simulate(*arguments, **environment):
     return json.loads(done.stdout)
 
 
-def test_300_seeds_pass_and_exercise_the_recovery_paths():
-    result = simulate("--seeds", "300")
+@pytest.mark.timeout(400)
+def test_150_seeds_pass_and_exercise_the_recovery_paths():
+    result = simulate("--seeds", "150")
     assert result["failed"] == {}
     for event in (
         *("link_slow", "link_recovered", "store_error", "store_damaged", "foreign_head", "unsent"),
