@@ -8,13 +8,17 @@ import os
 import socket
 import sys
 
+import torch
 from torch.distributed import TCPStore, run
 
 if __name__ == "__main__":
     listener = socket.create_server(("127.0.0.1", 0))
     host, port = listener.getsockname()
+    # In torch 2.6, only the older store takes a socket.
+    options = {"use_libuv": False} if torch.__version__ < "2.7" else {}
+    os.environ |= {"USE_LIBUV": "0"} if options else {}
     store = TCPStore(
-        host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+        host, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach(), **options
     )
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     run.main(["--master-addr", host, "--master-port", str(port), *sys.argv[1:]])
