@@ -7,6 +7,7 @@ from edge_pulse import Release
 from edge_pulse.bundle.operations import Cell, Operation, operations_of
 from edge_pulse.bundle.policy import POLICY_FILE, Clip, parse_policy
 from edge_pulse.errors import EdgePulseError
+from edge_pulse_device.observations import observation_vector
 from edge_pulse_device.robot import Vector
 from edge_pulse_device.state import State, fitted
 
@@ -54,13 +55,8 @@ class MlpPolicy:
 
     def unclipped(self, observation: ArrayLike) -> Vector:
         """The action before a last step that clips it."""
+        x = observation_vector(observation, self.observation_size)
         with np.errstate(all="ignore"):
-            x = np.array(observation, dtype=np.float32)
-            if x.shape != (self.observation_size,):
-                raise EdgePulseError(
-                    f"the policy takes a vector of {self.observation_size} values, "
-                    f"and this observation has shape {x.shape}"
-                )
             for operation in self._operations:
                 x = operation(x)
         return x

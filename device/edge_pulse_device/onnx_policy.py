@@ -17,6 +17,7 @@ from edge_pulse.containers.protobuf import parts
 from edge_pulse.containers.spans import MalformedError
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.extras import require_extra
+from edge_pulse_device.observations import observation_vector
 from edge_pulse_device.robot import Vector
 from edge_pulse_device.state import State, fitted
 from edge_pulse_device.timed_calls import when_given_up
@@ -84,13 +85,8 @@ class OnnxPolicy:
 
     def __call__(self, observation: ArrayLike) -> Vector:
         """The action for one observation, as a new array."""
+        x = observation_vector(observation, self.observation_size, self._blank.dtype)
         with np.errstate(over="ignore"):
-            x = np.asarray(observation, dtype=self._blank.dtype)
-            if x.shape != (self.observation_size,):
-                raise EdgePulseError(
-                    f"the policy takes a vector of {self.observation_size} values, "
-                    f"and this observation has shape {x.shape}"
-                )
             action, state = self._run(self._outputs, x.reshape(self._blank.shape), self._state)
         self._state = dict(zip(self._state, state, strict=True))
         return action

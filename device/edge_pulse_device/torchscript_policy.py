@@ -12,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from edge_pulse.errors import EdgePulseError
+from edge_pulse_device.observations import observation_vector
 from edge_pulse_device.robot import Vector
 from edge_pulse_device.state import State, fitted
 
@@ -58,13 +59,7 @@ class TorchScriptPolicy:
 
     def __call__(self, observation: ArrayLike) -> Vector:
         """The action for one observation, as a new array."""
-        with np.errstate(over="ignore"):
-            x = np.array(observation, dtype=np.float32)
-        if x.shape != (self.observation_size,):
-            raise EdgePulseError(
-                f"the policy takes a vector of {self.observation_size} values, "
-                f"and this observation has shape {x.shape}"
-            )
+        x = observation_vector(observation, self.observation_size)
         self._has_run = True
         with self._running(f"{self._name} failed"):
             action = self._module(torch.from_numpy(x.reshape(self._shape)).to(self._dtype))
