@@ -46,11 +46,12 @@ class DeliveryWait:
         # A device is silent while a release is pushed to it, so an old report must then do.
         is_pushing_blind = not is_informed and (listened_s or 0) >= YOUNG_S
         self._online_s = inf if is_pushing_blind else _ONLINE_S
+        wall_clock = channel.catalogue.wall_clock
+        self._watched_since = -inf if is_informed else wall_clock() - (listened_s or 0)
         self.call = RollCall(
             *release,
             enrolled_names(folder),
             unknown_s=_NEWCOMER_S if is_informed else _SLOWEST_ANSWER_S,
-            knows_losses=is_informed,
             until_running=until_running,
             no_echo=_NOT_ANNOUNCED if listened_s is None else NO_ECHO,
         )
@@ -85,7 +86,8 @@ class DeliveryWait:
             self.call.recall(name, None, is_online=False)
         since = self._channel.catalogue.wall_clock() - self._online_s
         for row in rows:
-            self.call.recall(row.name, _body_of(row), bool(row.is_online) and row.seen_at > since)
+            is_online = bool(row.is_online) and row.seen_at > since
+            self.call.recall(row.name, _body_of(row), is_online, row.seen_at > self._watched_since)
 
 
 def _body_of(row: LastReport) -> ReportBody:

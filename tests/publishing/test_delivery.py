@@ -165,12 +165,11 @@ def test_a_publisher_that_published_nothing_owes_nothing(fleet, no_broker, caplo
 def test_a_robot_that_is_slow_to_prepare_is_not_offline(
     fleet, broker, robots, publish, monkeypatch, is_served
 ):
-    monkeypatch.setattr("edge_pulse.publishing.delivery._SLOWEST_ANSWER_S", 1.0)
     monkeypatch.setattr("edge_pulse.protocol.publisher.roll_call._EXPECTED_S", 0.5)
     with ExitStack() as stack:
         if is_served:
             stack.enter_context(Publisher(fleet, broker.url))
-        robots("arm", broker.url, prepare=lambda _: time.sleep(2))
+        robots("arm", broker.url, prepare=lambda _: time.sleep(4))
         if is_served:
             wait_until(lambda: reported(fleet)["arm"]["seen_at"])
         else:
@@ -179,9 +178,9 @@ def test_a_robot_that_is_slow_to_prepare_is_not_offline(
 
 
 def test_a_robot_shows_itself_when_the_push_overtakes_the_call(fleet, broker, robots, monkeypatch):
-    monkeypatch.setattr("edge_pulse.publishing.delivery._SLOWEST_ANSWER_S", 1.0)
+    monkeypatch.setattr("edge_pulse.protocol.publisher.roll_call._EXPECTED_S", 0.5)
     is_preparing = threading.Event()
-    robots("arm", broker.url, prepare=lambda _: is_preparing.set() or time.sleep(2))
+    robots("arm", broker.url, prepare=lambda _: is_preparing.set() or time.sleep(4))
     time.sleep(2)  # its first report has gone unheard
     with Publisher(fleet, broker.url) as publisher:
         receipt = publisher.publish(model(100))

@@ -59,6 +59,7 @@ class Delivery:
 class _Device:
     is_listed: bool = True  # or else it was last heard on another channel
     is_expected: bool = False
+    is_watched: bool = False  # its will would have been heard, so if silent it is only busy
     is_heard: bool = False
     more_until: float = -inf  # this release's rejection may be waiting behind an earlier one
     is_offered: bool = False  # so a rejection under an earlier version no longer stands
@@ -79,19 +80,15 @@ class RollCall:
         names: Iterable[str],
         *,
         unknown_s: float,
-        knows_losses: bool,
         until_running: bool,
         no_echo: str,
     ) -> None:
         """A device that is not expected counts as offline after `unknown_s` without a word.
 
-        With `knows_losses`, the wills of devices have been heard, so one that is expected and
-        silent is only busy. `no_echo` is the problem if the channel's head does not arrive,
-        and no device speaks.
+        `no_echo` is the problem if the channel's head does not arrive, and no device speaks.
         """
         self._version, self._digest, self._tag = version, digest, tag_of(digest)
         self._unknown_s, self._until_running, self._no_echo = unknown_s, until_running, no_echo
-        self._expected_s = _STALLED_S if knows_losses else _EXPECTED_S
         self._devices = {name: _Device() for name in names}
         self._calls: deque[str] = deque()
         self._call_at, self._called_at, self._idle_since = -inf, inf, inf
@@ -115,11 +112,14 @@ class RollCall:
         }
         return Delivery(self._version, states, reasons, self.problem)
 
-    def recall(self, name: str, body: ReportBody | None, is_online: bool) -> None:
+    def recall(
+        self, name: str, body: ReportBody | None, is_online: bool, is_watched: bool = False
+    ) -> None:
         """Take what a device has reported to the lease's holder. None is for another channel."""
         if (device := self._devices.get(name)) is None:
             return
         device.is_listed, device.is_expected = device.is_heard or body is not None, is_online
+        device.is_watched = is_watched
         if body:
             self._note(device, body)
 
@@ -233,7 +233,8 @@ class RollCall:
         return "offline" if now >= self._offline_at(device) else "pending"
 
     def _offline_at(self, device: _Device) -> float:
-        silent_s = self._expected_s if device.is_expected else self._unknown_s
+        expected_s = _STALLED_S if device.is_watched else _EXPECTED_S
+        silent_s = expected_s if device.is_expected else self._unknown_s
         return device.offline_at if device.is_heard else self._called_at + silent_s
 
     def _progress(self, awaited: list[str]) -> list[Notice]:
