@@ -7,86 +7,38 @@ as long as the measured error is too high.
 
 import logging
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from blake3 import blake3
 from torch import Tensor, nn
 
-from edge_pulse.budget import curvature, grid, running, samples
-from edge_pulse.budget.curvature import LAYER_TYPES, Curvature
+from edge_pulse.budget import running
+from edge_pulse.budget.costs import Cost, cost_of
 from edge_pulse.budget.grid import GridCopy
-from edge_pulse.budget.samples import Observations
+from edge_pulse.budget.layers import Layer, find_layers
+from edge_pulse.budget.samples import Samples
+from edge_pulse.budget.trial import Trial
+from edge_pulse.bundle.release import ACTION_ERROR
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
 from edge_pulse.limits import require_positive
+from edge_pulse.names import checked_patterns
 
-STATE_FORMAT = 1
-_AIM = 0.88  # of max_error; the robot meets states a little further from the fit than ours
-_MOST_ERROR = 1.5  # of max_error, in one release; the promise is 2, on states that we lack
+STATE_FORMAT = 2
+POOR_SAVING = 20
+_AIM = 0.89  # of max_error; the robot meets states a little further from the fit than ours
+_DOUBT = 0.6  # over the root of the number of measured actions, is taken off the aim
+_MOST_ERROR = 1.3  # of max_error, in one release; the promise is 2, on states that we lack
 _MOST_CREDIT = 2.0  # of max_error; how much of earlier releases' margin may be spent later
 _FIRST_PRICE = 40.0  # times max_error squared, over the number of weights
 _PRICE_RANGE = (1e-6, 1e3)  # of the first price
 _FOLLOWING_ATTEMPTS = 4
 _ROUNDING_ATTEMPTS = 4
-_EXACT_WARNING = (
-    "the action budget rounded nothing, so this release is exact; if that goes on, max_error is "
-    "too small, or the policy is TorchScript, draws noise outside torch, or calls no linear layer"
-)
+_POOR_RELEASES = 5  # in a row, before a warning
 
 Copies = dict[str, GridCopy]
-
-
-@dataclass
-class Layer:
-    """A linear or convolution layer, viewed as one matrix."""
-
-    module: nn.Module
-    parameters: dict[str, Tensor]  # the weight, and then the bias if it has a row for each of it
-
-    @cached_property
-    def matrix(self) -> Tensor:
-        parts = [p.detach().float().cpu().reshape(len(p), -1) for p in self.parameters.values()]
-        return torch.cat(parts, dim=1)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return blake3(self.matrix.numpy().view("u1").data).hexdigest(16)
-
-    @property
-    def is_trainable(self) -> bool:
-        return any(parameter.requires_grad for parameter in self.parameters.values())
-
-    def tensors_of(self, matrix: Tensor) -> dict[str, Tensor]:
-        """Split a matrix like `self.matrix` into tensors like the layer's own."""
-        parts = torch.split(matrix, [p[0].numel() for p in self.parameters.values()], dim=1)
-        return {
-            name: part.reshape(like.shape).to(like).contiguous()
-            for (name, like), part in zip(self.parameters.items(), parts, strict=True)
-        }
-
-
-def find_layers(policy: nn.Module) -> dict[str, Layer]:
-    """Return the layers by their weight's name. One that computes its parameters is left out."""
-    names = {id(parameter): name for name, parameter in policy.named_parameters()}
-    layers = {}
-    for module in policy.modules():
-        own = dict(module.named_parameters(recurse=False))
-        if not isinstance(module, LAYER_TYPES) or "weight" not in own:
-            continue
-        parts = [own["weight"]]
-        if "bias" in own and not getattr(module, "transposed", False):
-            parts.append(own["bias"])
-        elif "bias" not in own and getattr(module, "bias", None) is not None:
-            continue
-        if all(id(part) in names and part.numel() and part.is_floating_point() for part in parts):
-            # Popping the names gives a weight that two layers share to the first alone.
-            parameters: dict[str, Tensor] = {names.pop(id(part)): part for part in parts}
-            layers[next(iter(parameters))] = Layer(module, parameters)
-    return layers
 
 
 class ActionBudget:
@@ -95,61 +47,60 @@ class ActionBudget:
     `max_error` is the RMS difference between the copy's actions and the policy's, in the units of
     its output. It bounds the mean over releases, and no release exceeds twice it. Both are measured
     on sampled states, and guarantee nothing for others. The policy itself is never changed.
+    `keep_exact` takes the names, or shell patterns, of tensors never to round.
     """
 
-    def __init__(self, max_error: float) -> None:
+    def __init__(self, max_error: float, *, keep_exact: Iterable[str] = ()) -> None:
         require_positive(max_error=max_error)
         self.max_error = float(max_error)
         self.error: float | None = None  # as measured for the last release
+        self.costs: list[Cost] = []  # of the last release, costliest first
+        self._keep_exact = checked_patterns("keep_exact", keep_exact)
         self._copies: Copies = {}
         self._fingerprints: dict[str, str] = {}
         self._price_factor = 1.0
         self._credit = 0.0
-        self._has_warned = False
+        self._poor_releases = 0
+        self._warned: set[str] = set()
 
-    def __call__(self, policy: nn.Module, observations: Any) -> dict[str, Any]:
-        """Return a copy of `policy.state_dict()`, with its linear and convolution layers rounded.
+    def __call__(
+        self,
+        policy: nn.Module,
+        observations: Any,
+        *,
+        act: Callable[..., Any] | None = None,
+        recurrent: bool = False,
+    ) -> dict[str, Any]:
+        """Return a rounded copy of `policy.state_dict()`.
 
-        `observations` is a tensor, or a dict of them, with at least 64 rows.
+        `observations` is a tensor, a dict of them, or a tuple of several arguments, with at least
+        64 rows. `act` is called in place of the policy. With `recurrent`, the rows are sequences,
+        and each call gets one step and the state that the call before it returned.
         """
         if not isinstance(policy, nn.Module):
             raise EdgePulseError(
                 f"expected a torch module, not {type(policy).__name__}; pass the policy itself"
             )
         with torch.inference_mode(False), torch.no_grad(), running.deployed(policy):
-            fitted, held_out = samples.split(observations, policy)
-            layers = find_layers(policy)
-            reference = _reference_actions(policy, layers, held_out)
-            # What has been frozen from the start goes exactly, once, and adds no error.
-            active = {
-                name: layer
-                for name, layer in layers.items()
-                if name in self._copies
-                or layer.is_trainable
-                or self._fingerprints.get(name, layer.fingerprint) != layer.fingerprint
-            }
-            found = curvature.measure(policy, [layer.module for layer in active.values()], fitted)
-            curvatures = {
-                n: found[layer.module] for n, layer in active.items() if layer.module in found
-            }
-
-            def error_of(copies: Copies) -> float:
-                weights = _weights_of(layers, copies)
-                actions = torch.cat([running.act(policy, b, weights).flatten() for b in held_out])
-                return float((actions.double() - reference).square().mean().sqrt())
-
-            self._fit(layers, curvatures, error_of)
-            if not self._copies and (active or not layers) and not self._has_warned:
-                self._has_warned = True
-                emit("budget_exact", _EXACT_WARNING, logging.WARNING)
-            return _state_with(policy, _weights_of(layers, self._copies))
+            like = next((p for p in policy.parameters() if p.is_floating_point()), torch.empty(0))
+            samples = Samples(observations, like, recurrent)
+            layers = find_layers(policy, self._keep_exact)
+            active = {name: layer for name, layer in layers.items() if self._is_active(name, layer)}
+            trial = Trial(running.Runner(policy, act, recurrent), samples, active)
+            self._fit(layers, trial)
+            self._warn(layers, trial)
+            weights = _state_with(policy, trial.tensors_of(self._copies))
+        setattr(weights, ACTION_ERROR, self.error)  # for the Publisher to record
+        return weights
 
     def state_dict(self) -> dict[str, Any]:
         """Return tensors and plain values to save beside a checkpoint."""
+        copies = {name: copy.to("cpu") for name, copy in self._copies.items()}
         return {
             "format": STATE_FORMAT,
-            "indices": {name: copy.indices.int() for name, copy in self._copies.items()},
-            "steps": {name: copy.step for name, copy in self._copies.items()},
+            "values": {name: copy.values.clone() for name, copy in copies.items()},
+            "steps": {name: copy.step for name, copy in copies.items()},
+            "levels": {name: [x.clone() for x in copy.levels] for name, copy in copies.items()},
             "fingerprints": dict(self._fingerprints),
             "price_factor": self._price_factor,
             "credit": self._credit,
@@ -159,14 +110,11 @@ class ActionBudget:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state, so that the next release is again a small patch."""
         try:
-            if state["format"] != STATE_FORMAT:
+            if state["format"] not in range(1, STATE_FORMAT + 1):
                 raise EdgePulseError(
                     f"the budget's state has format {state['format']}; upgrade edge-pulse"
                 )
-            copies = {
-                name: GridCopy(indices.float().cpu(), float(state["steps"][name]))
-                for name, indices in state["indices"].items()
-            }
+            copies = {name: _saved_copy(state, name) for name in state["steps"]}
             fingerprints, error = dict(state["fingerprints"]), state["error"]
             factor, credit = float(state["price_factor"]), float(state["credit"])
             if not all(0 < x < math.inf for x in (factor, *(c.step for c in copies.values()))):
@@ -178,35 +126,37 @@ class ActionBudget:
         self._copies, self._fingerprints, self.error = copies, fingerprints, error
         self._price_factor, self._credit = factor, credit
 
-    def _fit(
-        self,
-        layers: dict[str, Layer],
-        curvatures: dict[str, Curvature],
-        error_of: Callable[[Copies], float],
-    ) -> None:
-        aim = _AIM * self.max_error
+    def _is_active(self, name: str, layer: Layer) -> bool:
+        """What has been frozen from the start goes exactly, once, and adds no error."""
+        has_changed = self._fingerprints.get(name, layer.fingerprint) != layer.fingerprint
+        if layer.is_kept_exact or not (name in self._copies or layer.is_trainable or has_changed):
+            return False
+        extremes = [float(x) for t in layer.tensors.values() for x in torch.aminmax(t.detach())]
+        if any(map(math.isnan, extremes)):
+            raise EdgePulseError(f"the layer of {name!r} holds a NaN; training has diverged")
+        return all(map(math.isfinite, extremes))
+
+    def _fit(self, layers: dict[str, Layer], trial: Trial) -> None:
+        aim = (_AIM - _DOUBT / math.sqrt(len(trial.reference))) * self.max_error
         allowed = self.max_error * min(1 + self._credit, _MOST_ERROR)
-        weights = sum(layers[name].matrix.numel() for name in curvatures)
+        weights = sum(layers[name].size for name in trial.curvatures)
         unit_price = _FIRST_PRICE * self.max_error**2 / max(weights, 1)
-        changed = [n for n in curvatures if self._fingerprints.get(n) != layers[n].fingerprint]
-        copies = {
-            name: copy
-            for name, copy in self._copies.items()
-            if name in curvatures and copy.indices.shape == layers[name].matrix.shape
+        changed = {n for n, layer in layers.items() if self._fingerprints.get(n) != layer.fingerprint}
+        before = {
+            name: copy.to(layers[name].first.device)
+            for name in trial.rounded
+            if (copy := self._copies.get(name)) and copy.values.shape == layers[name].shape
         }
-        factor, was_following = self._price_factor, bool(copies)
+        copies, factor = dict(before), self._price_factor
         for attempt in range(_FOLLOWING_ATTEMPTS + _ROUNDING_ATTEMPTS):
-            price, may_follow = factor * unit_price, was_following and attempt < _FOLLOWING_ATTEMPTS
-            # A layer that has stopped training is left alone for as long as the others will do.
-            for name in changed if attempt < _FOLLOWING_ATTEMPTS - 1 else curvatures:
-                old, target = copies.pop(name, None), layers[name].matrix
-                if old and may_follow:
-                    new = grid.followed(old, target, curvatures[name], price)
-                else:
-                    new = grid.rounded(target, curvatures[name], price)
-                if new:
-                    copies[name] = new
-            error = error_of(copies) if copies else 0.0
+            may_follow = bool(before) and attempt < _FOLLOWING_ATTEMPTS
+            for name in trial.rounded:
+                # A layer that has stopped training is left alone for as long as the others will do.
+                if name in changed or attempt >= _FOLLOWING_ATTEMPTS - 1:
+                    old = copies.pop(name, None)
+                    if new := trial.follow(name, old if may_follow else None, factor * unit_price):
+                        copies[name] = new
+            error = trial.error_of(copies)
             if error <= allowed:
                 break
             factor *= (
@@ -215,10 +165,15 @@ class ActionBudget:
         else:
             copies, error = {}, 0.0
 
-        if changed:
-            self._steer(
-                factor, error / aim, is_settled=was_following and attempt == 0, copies=copies
-            )
+        if changed.intersection(trial.curvatures):
+            is_settled = bool(before) and attempt == 0
+            self._steer(factor, error / aim, is_settled, copies)
+        costs = [
+            cost_of(name, layer, before.get(name), copies.get(name))
+            for name, layer in layers.items()
+            if name in changed or before.get(name) is not copies.get(name)
+        ]
+        self.costs = sorted((cost for cost in costs if cost.bytes), key=lambda cost: -cost.bytes)
         self._credit = min(self._credit + 1 - error / self.max_error, _MOST_CREDIT)
         self._copies, self.error = copies, error
         self._fingerprints = {name: layer.fingerprint for name, layer in layers.items()}
@@ -237,37 +192,52 @@ class ActionBudget:
             factor = max(math.sqrt(used * factor), factor / 4)  # a hard release may be an exception
         self._price_factor = min(max(factor, _PRICE_RANGE[0]), _PRICE_RANGE[1])
 
-
-def _reference_actions(
-    policy: nn.Module, layers: dict[str, Layer], batches: list[Observations]
-) -> Tensor:
-    for name, layer in layers.items():
-        if not layer.matrix.isfinite().all():
-            raise EdgePulseError(
-                f"the layer of {name!r} holds a NaN or an infinity; training has diverged"
+    def _warn(self, layers: dict[str, Layer], trial: Trial) -> None:
+        warnings = {}
+        if trial.gradient_problem:
+            warnings["budget_no_gradient"] = (
+                f"the action budget lacks the policy's gradient ({trial.gradient_problem}), so "
+                "patches will be several times larger; pass a differentiable function as `act`"
             )
-    actions = torch.cat([running.act(policy, batch).flatten() for batch in batches]).double()
-    if not actions.isfinite().all():
-        raise EdgePulseError(
-            "the policy's own actions hold a NaN or an infinity; check its weights and normaliser"
-        )
-    return actions
+        if not self._copies and (trial.rounded or not layers):
+            warnings["budget_exact"] = (
+                "the action budget rounded nothing, so this release is exact; if that goes on, "
+                "max_error is too small, or the policy draws noise outside torch"
+            )
+        whole = sum(t.nbytes for layer in layers.values() for t in layer.tensors.values())
+        is_poor = POOR_SAVING * sum(cost.bytes for cost in self.costs) > whole
+        self._poor_releases = self._poor_releases + 1 if is_poor else 0
+        if self._poor_releases >= _POOR_RELEASES:
+            costliest = (f"{c.name} (about {c.bytes:,} bytes: {c.reason})" for c in self.costs[:3])
+            warnings["budget_costs"] = (
+                f"the action budget saves less than {POOR_SAVING}x; the costliest tensors are "
+                f"{', '.join(costliest)}"
+            )
+        for event in warnings.keys() - self._warned:
+            self._warned.add(event)
+            emit(event, warnings[event], logging.WARNING)
 
 
-def _weights_of(layers: dict[str, Layer], copies: Copies) -> dict[str, Tensor]:
-    return {
-        key: tensor
-        for name, copy in copies.items()
-        for key, tensor in layers[name].tensors_of(copy.values).items()
-    }
+def _saved_copy(state: Mapping[str, Any], name: str) -> GridCopy:
+    step = float(state["steps"][name])
+    if state["format"] == 1:
+        return GridCopy(state["indices"][name].float() * step + 0.0, step)
+    copy = GridCopy(state["values"][name].float(), step, tuple(state["levels"][name]))
+    if copy.levels and [x.shape for x in copy.levels] != [(n,) for n in copy.values.shape]:
+        raise ValueError(f"the levels of {name!r} do not fit it")
+    return copy
 
 
 def _state_with(policy: nn.Module, weights: dict[str, Tensor]) -> dict[str, Any]:
-    """Copy the policy's state, putting `weights` under every name that their parameters have."""
-    replaced = {id(policy.get_parameter(name)): tensor for name, tensor in weights.items()}
-    return {
-        name: replaced.get(id(value), value).detach().clone()
-        if isinstance(value, Tensor)
-        else value
-        for name, value in policy.state_dict(keep_vars=True).items()
-    }
+    """Copy the policy's state, putting `weights` under every name that their tensors have.
+
+    It is an OrderedDict since that takes an attribute, and torch still loads it as weights only.
+    """
+    own = {**dict(policy.named_parameters()), **dict(policy.named_buffers())}
+    rounded = {id(own[name]): tensor for name, tensor in weights.items()}
+    state = OrderedDict(policy.state_dict(keep_vars=True))
+    for name, value in state.items():
+        if isinstance(value, Tensor):
+            tensor = rounded.get(id(value), value)
+            state[name] = tensor if name in weights else tensor.detach().clone()
+    return state

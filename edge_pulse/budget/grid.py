@@ -1,134 +1,134 @@
-"""One layer's published copy: whole multiples of a step that is a power of two.
+"""One layer's published copy, and the ways in which it follows training.
 
-The grid is finer than the moves that are made on it, and moves share one stride. So the stride can
-follow training for the cost of a byte, and halving the step leaves every value on the grid.
+Its values are whole multiples of a step that is a power of two. That grid is finer than the moves
+that are made on it. So their stride can change for the cost of a byte, and halving the step leaves
+every value on the grid.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from edge_pulse.budget.curvature import Curvature
-
-_FIRST_STRIDE = 8
-_MOST_INDEX = 2**15  # the codec finds no finer grid
+from edge_pulse.budget.search import choose_moves
+import os
+_FIRST_STRIDE = 8  # in steps
+_FIRST_DITHERED_STRIDE = float(os.environ.get("FD", 32))  # dithering turns rounding errors into larger ones
+_MOST_INDEX = 2**22  # float32 holds no finer grid
 _LEAST_STEP = 2.0**-60
-_STRIDE_PER_PRICE = 2.5  # a move's own effect on the actions, over the root of its price
+_STRIDE_PER_PRICE = 3.2  # a move's own effect on the actions, over the root of its price
 # Longer moves save a few more bytes, but their errors stop cancelling in rare states.
 _MOST_STRIDE_PER_RMS = 0.7
-
-# Each round scans the whole layer, so a larger layer takes more candidates at a time.
-_WEIGHTS_PER_CANDIDATE, _LEAST_CANDIDATES, _MOST_CANDIDATES = 200, 384, 4096
-_MOST_ROUNDS = 256
-_PATIENCE = 0.4  # a round ends at this share of its weakest candidate's first margin
-_ROUND_FIRST_BEYOND = 1.0  # steps; a weight this far off is simply rounded
+_IDLE_STRIDE_PER_RMS = 1 / 16
+_LEVEL_SLACK = 0.9  # octaves; a new stride moves every weight that the old one had moved
+_LEADING_BITS = 5
 
 
 @dataclass(frozen=True)
 class GridCopy:
-    indices: Tensor  # whole numbers in float32, with the bias as the last column
+    values: Tensor  # like the layer's matrix
     step: float
+    levels: tuple[Tensor, ...] = ()  # if dithered: its strides' logarithms, by row and by column
 
-    @property
-    def values(self) -> Tensor:
-        return self.indices * self.step + 0.0  # the sum turns -0 into 0
-
-
-def rounded(target: Tensor, curvature: Curvature, price: float) -> GridCopy | None:
-    """Start a new copy, or return None if the layer is better sent exactly."""
-    fine = _stride_length(target, curvature, price) / _FIRST_STRIDE
-    step = 2.0 ** round(math.log2(fine))
-    return _if_codable(GridCopy((target / step).round(), step))
+    def to(self, device: torch.device | str) -> "GridCopy":
+        return GridCopy(self.values.to(device), self.step, tuple(x.to(device) for x in self.levels))
 
 
-def followed(copy: GridCopy, target: Tensor, curvature: Curvature, price: float) -> GridCopy | None:
-    """Move `copy` after `target`, by as few moves as `price` asks for."""
+def searched(
+    copy: GridCopy | None, target: Tensor, curvature: Curvature, price: float
+) -> GridCopy | None:
+    """Move `copy` after `target` by as few moves as `price` asks for, or start a new copy.
+
+    This and its like return None if the layer is better sent exactly.
+    """
     length = _stride_length(target, curvature, price)
-    while length < 0.75 * copy.step:
-        copy = GridCopy(copy.indices * 2, copy.step / 2)
-    stride = max(round(length / copy.step), 1)
-    moves = choose_moves(copy.values - target, curvature, stride * copy.step, price)
-    return _if_codable(replace(copy, indices=copy.indices + stride * moves))
+    if copy is None:
+        return _if_coarse(_rounded(target, length / _FIRST_STRIDE))
+    step = _refined(copy.step, length)
+    if _if_coarse(GridCopy(target, step)) is None:
+        return None
+    stride = step * max(round(length / step), 1)
+    moves = choose_moves((copy.values - target).cpu(), curvature, stride, price)
+    return GridCopy(copy.values + stride * moves.to(target.device), step)
+
+
+def dithered(
+    copy: GridCopy | None, target: Tensor, curvature: Curvature, price: float
+) -> GridCopy | None:
+    """Move each weight when it has drifted past a threshold of its own, in one pass.
+
+    The thresholds are fixed, and spread evenly over a stride. So a drift of a hundredth of a stride
+    moves a hundredth of the weights, and the copy as a whole keeps up without a lag.
+    """
+    length = _stride_length(target, curvature, price)
+    copy = copy or _rounded(target, length / _FIRST_DITHERED_STRIDE)
+    wanted = [-0.5 * (each / each.mean()).log2() for each in (curvature.rows, curvature.columns)]
+    wanted[0] += math.log2(length)
+    rows, columns = (
+        torch.where((new - old).abs() > _LEVEL_SLACK, new.round(), old)
+        for new, old in zip(wanted, copy.levels or [each.round() for each in wanted], strict=True)
+    )
+    step = _refined(copy.step, length / 4)
+    strides = torch.outer(rows.exp2(), columns.exp2())
+    strides.clamp_(step, max(step, _power_of_two(_rms(target))))
+    generator = torch.Generator().manual_seed(0)
+    down, across = (torch.rand(n, generator=generator).to(target.device) for n in target.shape)
+    moves = (target - copy.values).div_(strides).add_((down[:, None] + across).frac_()).floor_()
+    return _if_coarse(GridCopy(moves.mul_(strides).add_(copy.values), step, (rows, columns)))
+
+
+def tracked(copy: GridCopy | None, target: Tensor, curvature: Curvature, price: float) -> GridCopy:
+    """Follow a buffer value by value, since a statistic's values have no common scale."""
+    effects = torch.outer(curvature.rows, curvature.columns)
+    step = _power_of_two(math.sqrt(price / float(effects.max())))
+    fresh = _on_grid(target, step)
+    is_due: Tensor | bool = False
+    old = fresh if copy is None else copy.values
+    if target.min() >= 0:  # such as variances, whose effect grows without limit towards 0
+        steps = target.log2().floor().sub(_LEADING_BITS).exp2().clamp(_LEAST_STEP, step)
+        fresh, is_due = _on_grid(target, steps), (old - target).abs() > target / 4
+    is_due = (effects * (old - target).square() > price) | is_due
+    return GridCopy(fresh if copy is None else torch.where(is_due, fresh, old), step)
+
+
+def idle(copy: GridCopy | None, target: Tensor) -> GridCopy | None:
+    """Keep each weight within a stride, in a layer that has no effect on the sampled actions."""
+    stride = _power_of_two(_IDLE_STRIDE_PER_RMS * _rms(target) / 2**0.5)
+    copy = copy or _rounded(target, stride / _FIRST_STRIDE)
+    moves = ((target - copy.values) / stride).trunc_()
+    return _if_coarse(GridCopy(moves.mul_(stride).add_(copy.values), min(copy.step, stride)))
+
+
+def _rounded(target: Tensor, near_step: float) -> GridCopy:
+    step = _power_of_two(near_step)
+    return GridCopy(_on_grid(target, step), step)
 
 
 def _stride_length(target: Tensor, curvature: Curvature, price: float) -> float:
     length = _STRIDE_PER_PRICE * math.sqrt(price / curvature.mean)
-    rms = float(torch.linalg.vector_norm(target)) / math.sqrt(target.numel())
-    return max(min(length, _MOST_STRIDE_PER_RMS * rms or length), _LEAST_STEP)
+    return max(min(length, _MOST_STRIDE_PER_RMS * _rms(target) or length), _LEAST_STEP)
 
 
-def _if_codable(copy: GridCopy) -> GridCopy | None:
-    return copy if copy.indices.abs().max() <= _MOST_INDEX else None
+def _rms(target: Tensor) -> float:
+    return float(torch.linalg.vector_norm(target)) / math.sqrt(target.numel())
 
 
-def choose_moves(error: Tensor, curvature: Curvature, step: float, price: float) -> Tensor:
-    """Return how many steps to add to each weight of a copy that is off by `error`.
-
-    Every move lowers the mean squared action error by at least `price`, as `curvature` has it.
-    A move need not take a weight towards its own target. One can make up for the drift of many
-    weights that act alike, which is why a few hundred of them can follow an update of all weights.
-    """
-    offsets, price = error / step, price / step**2
-    if curvature.factors is None:
-        nearest = -offsets.round()
-        gain = curvature.mean * (offsets.square() - (offsets + nearest).square())
-        return nearest * (gain > price)
-    moves = torch.zeros_like(offsets)
-    if offsets.square().mean().sqrt() > _ROUND_FIRST_BEYOND:
-        moves = -offsets.round()  # so much has changed that picking moves would save nothing
-    outputs, inputs = curvature.factors
-    slopes = outputs @ (offsets + moves) @ inputs
-    thresholds = (torch.outer(outputs.diagonal(), inputs.diagonal()) + price) / 2
-    count = min(max(error.numel() // _WEIGHTS_PER_CANDIDATE, _LEAST_CANDIDATES), _MOST_CANDIDATES)
-    for _ in range(_MOST_ROUNDS):
-        margins = (slopes.abs() - thresholds).view(-1).numpy()
-        worthwhile = np.flatnonzero(margins > 0)
-        patience = 0.0
-        if len(worthwhile) > count:
-            worthwhile = worthwhile[np.argpartition(-margins[worthwhile], count)[:count]]
-            patience = _PATIENCE
-        positions = torch.from_numpy(worthwhile)
-        rows, columns = positions // error.shape[1], positions % error.shape[1]
-        taken = _greedy(slopes, thresholds, outputs, inputs, rows, columns, patience)
-        moved = taken != 0
-        if not moved.any():
-            break
-        rows, columns, taken = rows[moved], columns[moved], taken[moved]
-        moves[rows, columns] += taken
-        slopes.addmm_((outputs[rows] * taken[:, None]).T, inputs[columns])
-    return moves
+def _power_of_two(near: float) -> float:
+    return 2.0 ** round(math.log2(max(near, _LEAST_STEP)))
 
 
-def _greedy(
-    slopes: Tensor,
-    thresholds: Tensor,
-    outputs: Tensor,
-    inputs: Tensor,
-    rows: Tensor,
-    columns: Tensor,
-    patience: float,
-) -> Tensor:
-    """Take the best move among the candidates, one at a time, while it is still a good one."""
-    slope, threshold = slopes[rows, columns].numpy(), thresholds[rows, columns].numpy()
-    by_output, by_input, row, column = (
-        outputs.numpy(),
-        inputs.numpy(),
-        rows.numpy(),
-        columns.numpy(),
-    )
-    taken = np.zeros_like(slope)
-    # Below the weakest candidate's margin, a weight that was left out may well be better.
-    least = patience * float((np.abs(slope) - threshold).min()) if patience else 0.0
-    for _ in range(4 * len(slope)):
-        margins = np.abs(slope) - threshold
-        best = margins.argmax()
-        if not margins[best] > least:
-            break
-        coupling = by_output[row[best]].take(row) * by_input[column[best]].take(column)
-        direction = -np.sign(slope[best])
-        taken[best] += direction
-        slope += direction * coupling
-    return torch.from_numpy(taken)
+def _refined(step: float, length: float) -> float:
+    while length < 0.75 * step:
+        step /= 2
+    return step
+
+
+def _on_grid(target: Tensor, step: Tensor | float) -> Tensor:
+    return (target / step).round_().mul_(step).add_(0.0)  # the sum turns -0 into 0
+
+
+def _if_coarse(copy: GridCopy) -> GridCopy | None:
+    least, most = torch.aminmax(copy.values)
+    return copy if max(-float(least), float(most)) <= _MOST_INDEX * copy.step else None
