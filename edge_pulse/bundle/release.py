@@ -1,7 +1,9 @@
 """A release, and its packing into one set of tensors so that one patch and one digest cover it."""
 
 import json
+import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
@@ -17,6 +19,7 @@ from edge_pulse.containers.split import split_files
 from edge_pulse.errors import EdgePulseError
 
 MAX_METADATA_BYTES = 64 * 1024
+ACTION_ERROR = "action_error"  # the key in the metadata of a release made under a budget
 _WEIGHT, _FILE, _PIECE, _LAYOUT, _METADATA = "w/", "f/", "p/", "l", "m"
 
 
@@ -68,6 +71,20 @@ def unpack(version: int, content: TensorSet) -> Release:
         MappingProxyType(files),
         metadata,
     )
+
+
+def recorded_error(error: float) -> float:
+    """Three digits, since every changed byte travels with the patch."""
+    return float(f"{error:.3g}")
+
+
+def action_error_of(content: TensorSet) -> float | None:
+    """None unless it is a plain error, since a program may use the key for something else."""
+    with suppress(KeyError, EdgePulseError):
+        error = _parsed_metadata(content[_METADATA].tobytes())[ACTION_ERROR]
+        if type(error) in (int, float) and 0 <= error <= sys.float_info.max:
+            return float(error)
+    return None
 
 
 def _packed_files(files: Mapping[str, bytes], max_parts: int) -> dict[str, NDArray[Any]]:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from edge_pulse import codec
+from edge_pulse.bundle.release import action_error_of
 from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.schema import ADD_RETENTION
@@ -190,6 +191,8 @@ class Releases:
                 row.version, tag_of(digest), now, who, row.entry.patch_bytes, content.nbytes
             )
         )
+        if (error := action_error_of(content)) is not None:
+            self._versions.note_action_error(row.version, error)
         self._cache.put(content, is_newest=True)
         return row.entry
 

@@ -82,6 +82,9 @@ ADD_RETENTION = """CREATE TABLE IF NOT EXISTS retention (
 # Rollbacks of a whole channel, under the ids of their audit entries.
 ADD_ROLLBACKS = """CREATE TABLE IF NOT EXISTS rollbacks (id INTEGER PRIMARY KEY,
     channel TEXT NOT NULL, from_version INTEGER NOT NULL, to_version INTEGER NOT NULL)"""
+# The measured errors of the releases that were made under an action budget.
+ADD_ACTION_ERRORS = """CREATE TABLE IF NOT EXISTS action_errors (channel TEXT NOT NULL,
+    version INTEGER NOT NULL, error REAL NOT NULL, PRIMARY KEY (channel, version)) WITHOUT ROWID"""
 # How far `watch` has come in each folder, as JSON.
 ADD_BOOKMARKS = """CREATE TABLE IF NOT EXISTS bookmarks (
     channel TEXT NOT NULL, folder TEXT NOT NULL, data BLOB NOT NULL, UNIQUE (channel, folder))"""

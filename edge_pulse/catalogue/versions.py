@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.schema import ADD_ACTION_ERRORS
 from edge_pulse.errors import StoreError
 from edge_pulse.protocol.messages import MAX_VERSION
 
@@ -125,6 +126,24 @@ class Versions:
             "INSERT OR REPLACE INTO published VALUES (?, ?, ?, ?, ?, ?, ?)", channel, *publication
         )
         self._db.run("DELETE FROM published WHERE channel = ? AND version <= ?", channel, too_old)
+
+    def note_action_error(self, version: int, error: float) -> None:
+        channel, too_old = self._channel, version - MAX_PUBLISHED_ENTRIES
+        self._db.run(ADD_ACTION_ERRORS)
+        self._db.run("REPLACE INTO action_errors VALUES (?, ?, ?)", channel, version, error)
+        self._db.run(
+            "DELETE FROM action_errors WHERE channel = ? AND version <= ?", channel, too_old
+        )
+
+    def action_errors(self, versions: Iterable[int]) -> dict[int, float]:
+        if not self._db.exists("sqlite_master WHERE name = 'action_errors'"):
+            return {}
+        query = (
+            "SELECT version, error FROM action_errors WHERE channel = ? "
+            "AND version IN (SELECT value FROM json_each(?))"
+        )
+        listed = msgspec.json.encode(list(versions)).decode()
+        return dict(self._db.rows(tuple[int, float], query, self._channel, listed))
 
     def published_count(self) -> int:
         return self._highest("SELECT count(*) FROM published WHERE channel = ?1")

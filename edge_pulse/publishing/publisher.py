@@ -19,7 +19,7 @@ from typing_extensions import Self
 from edge_pulse.bundle.file_checks import check_files
 from edge_pulse.bundle.gates import GATES_FILE, Gates
 from edge_pulse.bundle.precision import Precision
-from edge_pulse.bundle.release import Release, pack, unpack
+from edge_pulse.bundle.release import ACTION_ERROR, Release, pack, recorded_error, unpack
 from edge_pulse.codec import DEFAULT_MAX_BYTES, TensorSet
 from edge_pulse.codec.gpu import Mirror
 from edge_pulse.errors import EdgePulseError
@@ -78,6 +78,7 @@ class Publisher:
         retention = {name: value for name, value in given.items() if value is not None}
         require_positive(**retention, max_release_bytes=max_release_bytes)
         self._precision = Precision(precision, keep_exact, allow_infinite)
+        self._is_exact = str(precision).lower() == "exact"
         self._mirror = Mirror(keep_gpu_copy)
         self._max_release_bytes = max_release_bytes
         self._channel, self._endpoints = checked_name("channel", channel), endpoints_of(broker)
@@ -122,7 +123,13 @@ class Publisher:
         metadata: Mapping[str, Any] | None = None,
         gates: Gates | None = None,
     ) -> Receipt:
-        """Copy and store one release. It is on disk when this returns, and is sent afterwards."""
+        """Copy and store one release. It is on disk when this returns, and is sent afterwards.
+
+        If `weights` come from an action budget, the metadata gets their `action_error`.
+        """
+        measured = getattr(weights, ACTION_ERROR, None)
+        if isinstance(measured, float) and self._is_exact:  # rounding again would make it untrue
+            metadata = {ACTION_ERROR: recorded_error(measured), **(metadata or {})}
         if gates is not None:
             if not isinstance(gates, Gates) or GATES_FILE in (files or {}):
                 raise EdgePulseError(f"gates must be a Gates, and files then has no {GATES_FILE}")

@@ -24,11 +24,11 @@ class Job:
         self.channel = channel
         self._now_s = 1_700_000_000
 
-    def watch(self, options=None, folder=None, start_over=False):
+    def watch(self, options=None, folder=None, start_over=False, **more):
         options = options or ReadOptions()
         folder = folder or JobFolder(self.folder, None, options.files)
         self._watcher = Watcher(
-            folder, options, self.publisher, self.channel, settle_s=1, start_over=start_over
+            folder, options, self.publisher, self.channel, settle_s=1, start_over=start_over, **more
         )
         return self
 

@@ -12,9 +12,9 @@ ZIP_MAGIC = b"PK\x03\x04"
 class Archive:
     """Reads from `file`, which the caller keeps open."""
 
-    def __init__(self, file: IO[bytes], label: object) -> None:
+    def __init__(self, file: IO[bytes], label: object, most_bytes: int | None = None) -> None:
         self.label = label
-        self._allowed_bytes = most_bytes_from(file.seek(0, 2))
+        self._allowed_bytes = most_bytes or most_bytes_from(file.seek(0, 2))
         try:
             self._zip = zipfile.ZipFile(file)
         except (zipfile.BadZipFile, OSError):

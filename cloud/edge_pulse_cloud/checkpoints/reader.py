@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from edge_pulse import Publisher, Receipt
 from edge_pulse.bundle.gates import Gates
 from edge_pulse.bundle.policy import POLICY_FILE, Gru, Linear, Lstm, PolicyDescription
 from edge_pulse.codec.dtypes import Array
@@ -29,6 +30,11 @@ class Checkpoint:
     metadata: dict[str, Any]
     gates: Gates | None
     notes: list[str]
+
+    def publish_to(self, publisher: Publisher) -> Receipt:
+        return publisher.publish(
+            self.weights, files=self.files, metadata=self.metadata, gates=self.gates
+        )
 
 
 def read_checkpoint(path: Path, options: ReadOptions = _DEFAULTS) -> Checkpoint:

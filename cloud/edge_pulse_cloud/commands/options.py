@@ -1,15 +1,24 @@
 """Options that several of the cloud's commands share."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from edge_pulse import EdgePulseError, Publisher
 from edge_pulse.bundle.precision import PRECISIONS
-from edge_pulse.cli.options import add_broker_arguments, add_chunk_argument, whole_number
+from edge_pulse.cli.options import add_broker_arguments, add_chunk_argument, number, whole_number
 from edge_pulse.events import printable
+from edge_pulse.extras import require_extra
 from edge_pulse.keys.changes import MAX_REASON_CHARS
+from edge_pulse.keys.folders import path_of
 from edge_pulse.mqtt.broker import Broker
+from edge_pulse.names import checked_name
+
+if TYPE_CHECKING:
+    from edge_pulse_cloud.rounding.channel_budget import ChannelBudget
+    from edge_pulse_cloud.rounding.checkpoint_budget import CheckpointBudget
+    from edge_pulse_cloud.rounding.observations import Sample
 
 STOP_WAIT_S = 10.0  # for robots to get the last release, once a signal has asked for a stop
 
@@ -33,17 +42,65 @@ def _reason(text: str) -> str:
 
 
 def add_precision_arguments(parser: argparse.ArgumentParser) -> None:
-    """For commands that publish checkpoints, which cannot be put under an action budget."""
-    add = parser.add_argument_group("numbers").add_argument
-    add(
+    """For commands that publish checkpoints."""
+    group = parser.add_argument_group("numbers")
+    add_rival = group.add_mutually_exclusive_group().add_argument
+    add_rival(
         "--precision",
         type=str.lower,
         choices=PRECISIONS,
         default="exact",
         help="bf16 and fp16 round the published copy of the weights (default: %(default)s)",
     )
-    add("--keep-exact", action="append", metavar="PATTERN", help="tensors never to round")
+    add = group.add_argument
+    add_budget_arguments(add, add_rival, " (default: what robots have uploaded)")
     add("--allow-infinite", action="append", metavar="PATTERN", help="tensors that may hold one")
+
+
+def add_budget_arguments(
+    add: Callable[..., object], add_rival: Callable[..., object], default: str = ""
+) -> None:
+    """`add_rival` adds --action-error, which may exclude other options."""
+    add_rival(
+        "--action-error",
+        type=number(1e-9),
+        metavar="E",
+        help="round to the fewest bytes that keep actions within this RMS error, such as 0.01",
+    )
+    add(
+        "--observations",
+        type=Path,
+        metavar="FILE",
+        help=f"an npy, or an npz with `observations`, to measure that error on{default}",
+    )
+    add("--keep-exact", action="append", metavar="PATTERN", help="tensors never to round")
+
+
+def budget_from(args: argparse.Namespace) -> "tuple[CheckpointBudget, Sample | None] | None":
+    """torch takes seconds to load, so only --action-error loads it."""
+    if not args.action_error:
+        if args.observations:
+            raise EdgePulseError("--observations is for an action budget; pass --action-error too")
+        return None
+    require_extra("cloud", "torch")
+    from edge_pulse_cloud.rounding.checkpoint_budget import CheckpointBudget
+    from edge_pulse_cloud.rounding.observations import read_sample
+
+    sample = read_sample(args.observations) if args.observations else None
+    return CheckpointBudget(args.action_error, args.keep_exact or ()), sample
+
+
+def channel_budget_from(args: argparse.Namespace) -> "ChannelBudget | None":
+    if (given := budget_from(args)) is None:
+        return None
+    from edge_pulse_cloud.rounding.channel_budget import ChannelBudget
+
+    return ChannelBudget(*given, path_of(args.fleet), checked_name("channel", args.channel))
+
+
+def imply_files(args: argparse.Namespace, name: object) -> None:
+    """Under a budget, an ONNX model needs no --files."""
+    args.files = args.files or bool(args.action_error and str(name).lower().endswith(".onnx"))
 
 
 def precision_from(args: argparse.Namespace) -> dict[str, Any]:

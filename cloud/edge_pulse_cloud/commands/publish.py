@@ -14,10 +14,18 @@ from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import printable
 from edge_pulse.names import some_names
 from edge_pulse.publishing.core import WAIT_S
-from edge_pulse_cloud.checkpoints import add_read_arguments, read_checkpoint, read_options_from
+from edge_pulse_cloud.checkpoints import (
+    Checkpoint,
+    add_read_arguments,
+    read_checkpoint,
+    read_options_from,
+)
 from edge_pulse_cloud.commands.options import (
     add_precision_arguments,
     add_publisher_arguments,
+    budget_from,
+    channel_budget_from,
+    imply_files,
     precision_from,
     publisher_from,
 )
@@ -60,6 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    imply_files(args, args.path)
     precision = precision_from(args)
     if not args.dry_run and not (args.fleet and args.broker):
         raise EdgePulseError("publishing needs --fleet and --broker; --dry-run needs neither")
@@ -70,19 +79,22 @@ def run(args: argparse.Namespace) -> int:
     if broker is None:
         rules = Precision(args.precision, precision["keep_exact"], precision["allow_infinite"])
         rules.prepare(checkpoint.weights)
+        _preview_budget(args, checkpoint)
         print("dry run: nothing was published")
         return 0
 
+    budget = channel_budget_from(args)
     with publisher_from(args, broker, **precision, keep_gpu_copy=False) as publisher:
-        receipt = publisher.publish(
-            checkpoint.weights,
-            files=checkpoint.files,
-            metadata=checkpoint.metadata,
-            gates=checkpoint.gates,
-        )
+        if budget:
+            receipt, error, advice = budget.publish(publisher, checkpoint)
+            lines = [_error_line(args, error), *advice]
+        else:
+            receipt, lines = checkpoint.publish_to(publisher), []
         print(
             f"published version {receipt.version} on channel {args.channel!r}: "
             f"{receipt.patch_bytes:,} bytes",
+            *map(printable, lines),
+            sep="\n",
             flush=True,
         )
         if not (args.wait or args.require):
@@ -102,6 +114,25 @@ def run(args: argparse.Namespace) -> int:
         )
         return _NOT_DELIVERED
     return 0
+
+
+def _preview_budget(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
+    if args.fleet and (of_channel := channel_budget_from(args)):
+        print(_error_line(args, of_channel.preview(checkpoint).error))
+    elif given := budget_from(args):
+        budget, sample = given
+        if sample is None:
+            raise EdgePulseError(
+                "--action-error needs --observations FILE, or a --fleet whose robots upload theirs"
+            )
+        print(_error_line(args, budget.round(checkpoint, sample, None).error))
+
+
+def _error_line(args: argparse.Namespace, error: float) -> str:
+    source = printable(str(args.observations or "the robots' observations"))
+    return (
+        f"rounded: the action error is {error:g} on {source}, for a budget of {args.action_error:g}"
+    )
 
 
 def _summary(delivery: Delivery) -> list[str]:

@@ -22,6 +22,8 @@ from edge_pulse_cloud.commands.options import (
     add_fleet_argument,
     add_precision_arguments,
     add_publisher_arguments,
+    channel_budget_from,
+    imply_files,
     precision_from,
     publisher_from,
 )
@@ -50,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    imply_files(args, args.pattern)
     options = read_options_from(args)
     precision = precision_from(args)
     if options.probes:
@@ -58,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
             "leave out --probes"
         )
     folder = JobFolder(args.folder, args.pattern, options.files)
+    budget = channel_budget_from(args)
     with (
         stop_signals() as stopping,
         publisher_from(args, broker_from(args), **precision) as publisher,
@@ -65,7 +69,13 @@ def run(args: argparse.Namespace) -> int:
     ):
         channel = Channel(catalogue, args.channel)
         watcher = Watcher(
-            folder, options, publisher, channel, settle_s=args.settle, start_over=args.start_over
+            folder,
+            options,
+            publisher,
+            channel,
+            settle_s=args.settle,
+            start_over=args.start_over,
+            budget=budget,
         )
         state = "" if folder.path.exists() else ", which does not exist yet"
         emit("watching", f"watching {folder.path}{state}; stop with Ctrl-C")

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from edge_pulse import EdgePulseError, encode_patch
 from edge_pulse.bundle.precision import Precision
 from edge_pulse_cloud.estimate import baselines
 from edge_pulse_cloud.estimate.baselines import Weights
 
-EXACT, OURS, DENSE = "exact", "edge_pulse", "dense"
+EXACT, BUDGET, OURS, DENSE = "exact", "budget", "edge_pulse", "dense"
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Estimate:
     costs: dict[str, Costs]  # by precision
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    budget: dict[str, Any] = field(default_factory=dict)  # more fields for the report of BUDGET
 
 
 def total(counts: Iterable[Changes]) -> Changes:
@@ -55,14 +57,18 @@ def total(counts: Iterable[Changes]) -> Changes:
     return Changes(sum(part.values for part in parts), sum(part.changed for part in parts))
 
 
-def measure(checkpoints: Iterable[tuple[str, Weights]], precisions: Sequence[str]) -> Estimate:
+def measure(
+    checkpoints: Iterable[tuple[str, Weights]],
+    precisions: Sequence[str],
+    keep_exact: Sequence[str] = (),
+) -> Estimate:
     """Only two checkpoints are held at a time, so pass a generator."""
     estimate = Estimate({precision: Costs() for precision in precisions})
     previous: tuple[str, Weights] | None = None
     for name, weights in checkpoints:
         estimate.shapes |= {key: tensor.shape for key, tensor in weights.items()}
         for precision, costs in list(estimate.costs.items()):
-            prepare = Precision(precision, allow_infinite="*").prepare
+            prepare = Precision(precision, keep_exact, allow_infinite="*").prepare
             try:
                 new = prepare(weights)
             except EdgePulseError as error:

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from edge_pulse.events import printable
-from edge_pulse_cloud.estimate.measure import DENSE, EXACT, OURS, Costs, Estimate, total
+from edge_pulse_cloud.estimate.measure import BUDGET, DENSE, EXACT, OURS, Costs, Estimate, total
 from edge_pulse_cloud.tables import table
 
 REPORT_FORMAT = 1
@@ -47,6 +47,7 @@ def summarise(estimate: Estimate, link_bits_per_s: float) -> Report:
         "tensors": tensors,
         "precisions": {
             precision: {"rounded": precision != EXACT, **_summary(costs, link_bits_per_s)}
+            | (estimate.budget if precision == BUDGET else {})
             for precision, costs in estimate.costs.items()
         },
         "notes": estimate.notes,
@@ -103,6 +104,12 @@ def as_text(report: Report) -> str:
         for updates in zip(*(column["updates"] for column in columns), strict=True):
             each.append([updates[0]["to"], *(f"{u['bytes'][OURS]:,}" for u in updates)])
         tables.insert(2, each)
+    if budget := precisions.get(BUDGET):
+        names = [budget["updates"][0]["from"], *(update["to"] for update in budget["updates"])]
+        errors = zip(names, (f"{error:g}" for error in budget["action_errors"]), strict=True)
+        tables.append(
+            [[f"Action error, for a budget of {budget['max_error']:g}", "RMS"], *map(list, errors)]
+        )
     closing = [_LEGEND, *map(printable, report["notes"])]
     if len(columns) > 1:
         closing.insert(1, "A rounded precision changes the weights, and so the actions.")

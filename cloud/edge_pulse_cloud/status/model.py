@@ -76,6 +76,7 @@ class Published(Struct, frozen=True):
     is_kept: bool  # so it can be pinned
     devices: int
     returns: Returns | None
+    action_error: float | None = None  # as measured, if it was made under an action budget
 
 
 class Event(Struct, frozen=True):

@@ -26,7 +26,7 @@ _STATUS_COLUMNS = (
 )
 _HISTORY_COLUMNS = (
     *("VERSION>", "PUBLISHED", "BY", "DIGEST", "PATCH>", "WHOLE>", "KEPT", "DEVICES>"),
-    *("EPISODES>", "RETURN>", "FALLS>", "NOTES"),
+    *("EPISODES>", "RETURN>", "FALLS>", "ACTION ERROR>", "NOTES"),
 )
 _FULL = "The fleet folder's disk is full, so no release or report is stored; free some room on it."
 _MIXED = "~ These episodes began on another release."
@@ -144,6 +144,7 @@ def _release_row(release: Published, current: Target | None) -> list[str]:
         f"{returns.episodes:,}" if returns else "-",
         _mean(returns) + spread,
         f"{returns.falls:,}" if returns else "-",
+        "-" if release.action_error is None else f"{release.action_error:.3g}",
         "the channel's release" if current and current.origin == release.version else "",
     ]
 

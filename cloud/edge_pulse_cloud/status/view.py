@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import cache
 from typing import NamedTuple
@@ -81,10 +81,10 @@ class Releases:
         return Version(number, self.origin_of(number, tag), tag.hex()) if number else None
 
     def describe(
-        self, versions: Iterable[int], devices: Counter[int], returns: Mapping[bytes, Returns]
+        self, versions: Collection[int], devices: Counter[int], returns: Mapping[bytes, Returns]
     ) -> list[Published]:
         """Newest first."""
-        kept = set(self._versions.origins())
+        kept, errors = set(self._versions.origins()), self._versions.action_errors(versions)
         return [
             Published(
                 version,
@@ -96,6 +96,7 @@ class Releases:
                 version in kept,
                 devices[version],
                 replace(returns[tag], origin=version) if tag in returns else None,
+                errors.get(version),
             )
             for version, tag, at, who, patch_bytes, whole_bytes in self._versions.publications(
                 versions

@@ -103,9 +103,6 @@ def _publish_actor(
     """`observations` are those on which a budget is fitted and measured."""
     metadata: dict[str, object] = {"task": learner.config.task, "step": learner.step}
     weights = budget(learner.actor, observations) if budget else learner.actor.state_dict()
-    if budget:
-        # Three digits, since every changed byte travels with the patch.
-        metadata["action_error"] = float(f"{budget.error:.3g}")
     # No probes, whose actions would change with every patch. A task may be `module:Task-v0`.
     gates = Gates(robot=learner.config.task.rpartition(":")[2])
     files = {POLICY_FILE: learner.actor.describe().to_json(), GATES_FILE: gates.to_json()}

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from edge_pulse import Publisher
+from edge_pulse import Publisher, Receipt
 from edge_pulse.catalogue.channel import Channel
 from edge_pulse.errors import EdgePulseError, StoreError
 from edge_pulse.events import emit
@@ -24,10 +25,14 @@ from edge_pulse_cloud.checkpoints import (
 from edge_pulse_cloud.checkpoints.isaac_lab import places_of_settings
 from edge_pulse_cloud.checkpoints.options import NO_NORMALIZER
 from edge_pulse_cloud.checkpoints.sb3_files import find_normaliser
+from edge_pulse_cloud.rounding.observations import TooFewUploadsError
 from edge_pulse_cloud.watch import bookmarks, names
 from edge_pulse_cloud.watch.bookmarks import Bookmark
 from edge_pulse_cloud.watch.folder import JobFolder, Stamp, hash_of, stamp_of
 from edge_pulse_cloud.watch.names import Order, Position
+
+if TYPE_CHECKING:
+    from edge_pulse_cloud.rounding.channel_budget import ChannelBudget
 
 RETRY_S = 5.0
 MISSING_FILES_S = 60.0  # how long a folder that lacks some of the last one's files may take
@@ -58,7 +63,9 @@ class Watcher:
         *,
         settle_s: float,
         start_over: bool = False,
+        budget: "ChannelBudget | None" = None,
     ) -> None:
+        self._budget = budget
         self._folder, self._options, self._publisher = folder, options, publisher
         self._channel, self._settle_s, self._start_over = channel, settle_s, start_over
         self._last: Bookmark | None = None
@@ -190,12 +197,8 @@ class Watcher:
                 self._report_skip(name, entry, last, order)
                 return
             position = last.moved_to(name, written_ms, step)
-        receipt = self._publisher.publish(
-            checkpoint.weights,
-            files=checkpoint.files,
-            metadata={**checkpoint.metadata, **position.to_metadata()},
-            gates=checkpoint.gates,
-        )
+        metadata = {**checkpoint.metadata, **position.to_metadata()}
+        receipt, error, advice = self._publish(name, replace(checkpoint, metadata=metadata))
         self._remember(Bookmark(1, position, receipt.version, parts, fingerprints))
         self._start_over, entry.said = False, ""
         if not self._has_published:
@@ -204,11 +207,27 @@ class Watcher:
                 emit("checkpoint_note", note)
         emit(
             "checkpoint_published",
-            f"published {name} as version {receipt.version}: {receipt.patch_bytes:,} bytes",
+            f"published {name} as version {receipt.version}: {receipt.patch_bytes:,} bytes"
+            + ("" if error is None else f", action error {error:g}"),
             checkpoint=name,
             version=receipt.version,
             bytes=receipt.patch_bytes,
+            action_error=error,
         )
+        for line in advice:
+            emit("budget_costs", line)
+
+    def _publish(
+        self, name: str, checkpoint: Checkpoint
+    ) -> tuple[Receipt, float | None, list[str]]:
+        if self._budget:
+            try:
+                # Waiting for another process would keep Ctrl-C waiting too, and it is tried again.
+                return self._budget.publish(self._publisher, checkpoint, wait_s=0)
+            except TooFewUploadsError as error:
+                # Robots have nothing to upload until they run a policy.
+                emit("budget_exact", f"publishing {name} exactly: {error}", logging.WARNING)
+        return checkpoint.publish_to(self._publisher), None, []
 
     def _remember(self, bookmark: Bookmark) -> None:
         self._last = bookmark
