@@ -40,7 +40,7 @@ def model_of(checkpoint: Checkpoint) -> Model:
             f"{programs[0]} is TorchScript, which --action-error cannot round; publish the ONNX "
             "model without it"
         )
-    return OnnxModel(files)
+    return OnnxModel(files, description.action_output if description else None)
 
 
 def with_weights(checkpoint: Checkpoint, model: Model, weights: Mapping[str, Tensor]) -> Checkpoint:

@@ -68,7 +68,7 @@ class Sample(NamedTuple):
             return EdgePulseError(f"{self.file} holds {what}; record more from this policy's robot")
         return TooFewUploadsError(
             f"robots have uploaded {what}; pass --observations FILE, or start an agent with "
-            "--upload-observations and let it run an exact release first"
+            "--share-observations and let it run an exact release first"
         )
 
 

@@ -13,12 +13,15 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 import torch
+from edge_pulse.catalogue.observations import RunWriter
+from edge_pulse.protocol.runs import encode_run
 
 from edge_pulse import Gates, Publisher, Release, check_release
 from edge_pulse.budget import ActionBudget
 from edge_pulse.cli.main import main
 from edge_pulse.disk import FileLock
 from edge_pulse.errors import StoreError
+from edge_pulse.keys.folders import load_device
 from edge_pulse_cloud.checkpoints import Checkpoint, ReadOptions, read_checkpoint
 from edge_pulse_cloud.rounding.channel_budget import ChannelBudget
 from edge_pulse_cloud.rounding.checkpoint_budget import CheckpointBudget
@@ -114,6 +117,17 @@ def latest(fleet, no_broker):
             return publisher.latest
 
     return release
+
+
+@pytest.fixture
+def upload(fleet, enroll):
+    def stored(*arrays):
+        device, writer = load_device(enroll("sharer")).certificate, RunWriter(fleet, "default")
+        runs = [run for rows in arrays for run in np.split(rows, len(rows) // 32)]
+        for number, run in enumerate(runs):
+            writer.add(device, bytes([number]), encode_run(run))
+
+    return stored
 
 
 def bytes_in(output):
@@ -287,7 +301,7 @@ def test_refusals_name_their_remedy(saved, publish, latest, seen, tmp_path, monk
     path = saved(0)
     message = publish(path, observations=None, status=1)
     assert "--observations FILE" in message
-    assert "--upload-observations" in message
+    assert "--share-observations" in message
     assert "--action-error too" in publish(path, "--observations", seen, error=None, status=1)
     assert "only an ONNX model" in publish(path.parent, "--files", status=1)
     np.savez(tmp_path / "plain.npz", w=np.ones(3))
@@ -311,7 +325,7 @@ def test_the_commands_load_torch_only_for_a_budget(saved):
     subprocess.run([sys.executable, "-c", code, *arguments], check=True, timeout=120)
 
 
-def test_watch_is_exact_until_robots_have_uploaded(saved, fleet, no_broker, seen, caplog):
+def test_watch_is_exact_until_robots_have_uploaded(saved, upload, fleet, no_broker, seen, caplog):
     caplog.set_level(logging.INFO, "edge_pulse")
     budget = ChannelBudget(CheckpointBudget(ERROR), None, fleet, "default")
     with (
@@ -319,9 +333,9 @@ def test_watch_is_exact_until_robots_have_uploaded(saved, fleet, no_broker, seen
         job_in(saved(0).parent, fleet, publisher, caplog) as job,
     ):
         assert job.watch(ELU, budget=budget).run() == ["model_0.pt"]
-        assert "--upload-observations" in job.said("budget_exact")[0]
+        assert "--share-observations" in job.said("budget_exact")[0]
         assert error_of(publisher.latest, job.folder / "model_0.pt") == 0
-        upload(fleet, np.load(seen))
+        upload(np.load(seen))
         for step in 1, 2:
             path = saved(step)
             assert job.run() == [path.name]
@@ -330,6 +344,12 @@ def test_watch_is_exact_until_robots_have_uploaded(saved, fleet, no_broker, seen
     fields = [each.fields for each in events_in(caplog, "checkpoint_published")]
     assert [each["action_error"] is None for each in fields] == [True, False, False]
     assert fields[2]["bytes"] < fields[0]["bytes"] / 10
+
+
+def test_publish_goes_by_the_uploads_that_fit_the_policy(saved, upload, publish, latest, seen):
+    upload(np.load(seen), np.ones((64, 5)))
+    assert "on the robots' observations" in publish(path := saved(0, "gru"), observations=None)
+    assert 0 < error_of(latest(), path) < 2 * ERROR
 
 
 def test_estimate_foretells_what_publish_does(saved, publish, command, seen):
