@@ -21,7 +21,7 @@ from edge_pulse.budget import ActionBudget
 from edge_pulse.cli.main import main
 from edge_pulse.disk import FileLock
 from edge_pulse.errors import StoreError
-from edge_pulse.keys.folders import load_device
+from edge_pulse.keys.folders import load_fleet, recorded_device
 from edge_pulse_cloud.checkpoints import Checkpoint, ReadOptions, read_checkpoint
 from edge_pulse_cloud.rounding.channel_budget import ChannelBudget
 from edge_pulse_cloud.rounding.checkpoint_budget import CheckpointBudget
@@ -122,7 +122,11 @@ def latest(fleet, no_broker):
 @pytest.fixture
 def upload(fleet, enroll):
     def stored(*arrays):
-        device, writer = load_device(enroll("sharer")).certificate, RunWriter(fleet, "default")
+        enroll("sharer")
+        device, writer = (
+            recorded_device(fleet, load_fleet(fleet), "sharer"),
+            RunWriter(fleet, "default"),
+        )
         runs = [run for rows in arrays for run in np.split(rows, len(rows) // 32)]
         for number, run in enumerate(runs):
             writer.add(device, bytes([number]), encode_run(run))
