@@ -27,6 +27,7 @@ from edge_pulse.protocol.messages import (
     Head,
     Offer,
     Piece,
+    RunPiece,
     Status,
     Transfer,
     join_patches,
@@ -167,6 +168,8 @@ def sender(_: Path) -> Target:
 
 
 def gatherer(_: Path) -> Target:
+    """An input that begins with 6 goes to the publisher, which takes runs of observations."""
+
     def run(data: bytes) -> list[bytes]:
         whole: list[bytes] = []
         machine = Gatherer(
@@ -177,6 +180,7 @@ def gatherer(_: Path) -> Target:
             is_wanted=lambda version: version > 1,
             has_room=lambda: True,
             hand_over=lambda _, package: whole.append(package.data),
+            kind=RunPiece if data[:1] == b"\x06" else Piece,
         )
         machine.connected(0.0)
         for now, topic, payload in _conversation(data, DEVICE.signing_key):
@@ -191,7 +195,8 @@ def gatherer(_: Path) -> Target:
     )
     declined = Piece(_CERTIFICATE, transfer, 1, 0, b"")
     parts = [offer, first, last], [last, offer, first, first, last], [declined, first, last]
-    return Target(run, [_parts(part, 2) for part in parts])
+    of_run: list[Message | TrustList] = [RunPiece(*msgspec.structs.astuple(p)) for p in parts[0]]
+    return Target(run, [*(_parts(part, 2) for part in parts), _parts(of_run, 6)])
 
 
 def _report(certificate: bytes) -> Report:

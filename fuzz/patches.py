@@ -8,6 +8,7 @@ import numpy as np
 from edge_pulse import codec
 from edge_pulse.bundle.experience import Segment, decode_segment, encode_segment
 from edge_pulse.codec import EMPTY, TensorSet
+from edge_pulse.protocol.runs import decode_run, encode_run
 from fuzz.samples import MAX_BYTES, Target
 
 
@@ -53,6 +54,10 @@ def _changes():
         old, new = (x.astype(dtype) * dtype(0.0123) for x in (levels, levels + (levels > 9)))
         yield EMPTY, {"w": old}
         yield {"w": old}, {"w": new}
+
+
+def observations(_: Path) -> Target:
+    return Target(decode_run, [encode_run(np.arange(12, dtype=np.float32).reshape(4, 3))])
 
 
 def segment(_: Path) -> Target:

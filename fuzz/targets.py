@@ -13,6 +13,7 @@ TARGETS = {
     "sender": messages.sender,
     "gatherer": messages.gatherer,
     "segment": patches.segment,
+    "observations": patches.observations,
     "records": stores.records,
     "keys": stores.keys,
     "catalogue": stores.catalogue,

@@ -48,6 +48,7 @@ _LOOP_OPTIONS = (
     "seed",
     "window",
     "explore",
+    "share_observations",
     "hang_timeout",
     "allow_torchscript",
 )
@@ -157,6 +158,12 @@ def _add_robot_arguments(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="add random noise to the actions when a release asks for it, and upload the "
         "experience for `train --from-fleet`",
+    )
+    robot.add_argument(
+        "--share-observations",
+        action="store_true",
+        default=None,
+        help="upload a small sample of what the policy sees, for `--action-error` to go by",
     )
     robot.add_argument(
         "--allow-torchscript",

@@ -45,6 +45,7 @@ class LoopSettings:
     on_tick: Callable[[float], None] | None = None
     hang_timeout: float | None = None
     allow_torchscript: bool = False
+    share_observations: bool = False
 
 
 class Supervisor(Protocol):
@@ -65,7 +66,7 @@ class Supervisor(Protocol):
 
 
 class ControlLoop:
-    """`stopping` is called on every tick, and must return at once."""
+    """`stopping` is called on every tick, and must return at once. So must `share`."""
 
     def __init__(
         self,
@@ -75,6 +76,7 @@ class ControlLoop:
         settings: LoopSettings,
         explorer: Explorer | None = None,
         transfer: StateTransfer | None = None,
+        share: Callable[..., None] | None = None,
     ) -> None:
         self.active: ReadyPolicy | None = None
         self._act: Act
@@ -82,7 +84,7 @@ class ControlLoop:
         self._supervisor = supervisor
         self._stopping = stopping
         self._settings = settings
-        self._explorer, self._transfer = explorer, transfer
+        self._explorer, self._transfer, self._share = explorer, transfer, share
         self._runtime, self._is_down = TimedCalls(), False
 
     @property
@@ -200,7 +202,7 @@ class ControlLoop:
                 explored = True
                 scores.exploring()
             was_down = self._is_down
-            outcome = self._tick(running)
+            outcome = self._tick(running, is_first=not steps)
             if isinstance(outcome, Fault):
                 self._robot.hold()
                 announce_fault(running.version, outcome)
@@ -252,11 +254,13 @@ class ControlLoop:
             self.active = None
         return end
 
-    def _tick(self, running: ReadyPolicy) -> Outcome | Fault:
+    def _tick(self, running: ReadyPolicy, is_first: bool) -> Outcome | Fault:
         observation = self._observe()
         # Checked apart from the action, since a clip or a tanh would hide an infinite reading.
         if not np.isfinite(observation).all():
             return Fault("observation", "an observation is not finite")
+        if self._share:
+            self._share(observation, first=is_first)
         try:
             action = self._runtime.call(partial(self._act, observation), self._hang_timeout_s)
             if self._transfer:

@@ -86,8 +86,15 @@ class Driver:
                 shipper = stack.enter_context(closing(Shipper(subscriber.upload)))
                 explorer = stack.enter_context(closing(Explorer(subscriber.name, shipper.ship)))
                 stack.callback(_hold_quietly, self._robot)  # before the last segment is encoded
+            share = subscriber.share_observation if self._settings.share_observations else None
             self._loop = ControlLoop(
-                self._robot, supervisor, self._stopping, self._settings, explorer, self._transfer
+                self._robot,
+                supervisor,
+                self._stopping,
+                self._settings,
+                explorer,
+                self._transfer,
+                share,
             )
             self._loop.run()
 

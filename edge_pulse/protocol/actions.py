@@ -39,6 +39,10 @@ class Notice:
 Action = Publish | Subscribe | Unsubscribe | Reconnect | Notice
 
 
+def sent_in(actions: list[Action]) -> int:
+    return sum(isinstance(action, Publish) for action in actions)
+
+
 def notice_of_drop(count: int, reason: Exception) -> list[Action]:
     """Tell of the first few dropped messages and then ever fewer, so a flood fills no log."""
     if count > 8 and count & (count - 1):

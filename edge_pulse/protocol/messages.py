@@ -154,6 +154,10 @@ class Piece(Struct, frozen=True, array_like=True):
     data: bytes
 
 
+class RunPiece(Piece, frozen=True):
+    """A Piece of a run of observations. It is for the publisher, so no learner takes it."""
+
+
 class Pull(Struct, frozen=True, array_like=True):
     """Asks for chunks of an upload. With none, the cloud has it or does not want it."""
 

@@ -23,6 +23,7 @@ from edge_pulse.protocol.messages import (
     Offer,
     Piece,
     Pull,
+    RunPiece,
     SignedHead,
     Status,
 )
@@ -58,6 +59,7 @@ _KINDS: dict[int, type[Message | TrustList]] = dict(
             Piece,
             Pull,
             CrowdOffer,
+            RunPiece,
         ),
         start=1,
     )
@@ -147,11 +149,11 @@ class Wire:
         return device, message
 
     def open_piece(
-        self, payload: bytes, certified: Callable[[bytes], Certificate]
+        self, payload: bytes, certified: Callable[[bytes], Certificate], kind: type[Piece] = Piece
     ) -> tuple[Certificate, Piece]:
-        if kind_of(payload) is not Piece:
+        if kind_of(payload) is not kind:
             raise MessageError("it is no part of an upload")
-        piece = unpack(Piece, _body_of(payload))
+        piece = unpack(kind, _body_of(payload))
         device = certified(piece.certificate)
         self._verify(payload, (device.signing_key,))
         return device, self._readable(piece) if piece.data else piece
@@ -184,6 +186,10 @@ def trust_message(signed_list: bytes) -> bytes:
 
 def signed_list_in(payload: bytes) -> bytes:
     return payload[2:]
+
+
+def claims_to_be(kind: type[Message], payload: bytes) -> bool:
+    return payload.startswith(bytes([WIRE_FORMAT, _NUMBERS[kind]]))
 
 
 def kind_of(payload: bytes, max_bytes: int = MAX_MESSAGE_BYTES) -> type[Message | TrustList]:

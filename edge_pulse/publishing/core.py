@@ -20,7 +20,7 @@ from edge_pulse.codec.threads import Background, usable_threads
 from edge_pulse.errors import StoreError
 from edge_pulse.events import emit
 from edge_pulse.keys.folders import load_publisher
-from edge_pulse.protocol.actions import Action, Notice, Publish, Subscribe
+from edge_pulse.protocol.actions import Action, Notice, Subscribe, sent_in
 from edge_pulse.protocol.publisher.plan import Entry
 from edge_pulse.protocol.publisher.roll_call import Delivery
 from edge_pulse.protocol.topics import Topics
@@ -33,6 +33,7 @@ WAIT_S = 600.0  # for devices to answer, unless the caller says otherwise
 LINGER_S = 10.0  # how long closing then waits for the broker
 POLL_S = 0.1  # how soon a free lease, or another process's release, pin or keys, is picked up
 _MOST_WAITS_AT_CLOSE = 2  # whoever keeps on publishing is still there to take over
+_COLLECT_S = 3.0  # how long closing waits for observations that are on their way
 _RECONNECT_S = 45.0
 _RETRY_RETENTION_S = 2.0
 
@@ -64,7 +65,7 @@ class PublisherCore:
         self.waits: list[DeliveryWait] = []
         self.deliveries_at_close: list[Delivery] = []
         self._closing_wait: DeliveryWait | None = None
-        self._patience_until = self.give_up_at = inf
+        self._patience_until = self._collect_until = self.give_up_at = inf
         self._actions: list[Action] = []
         self._topics, self._last_head = Topics(self.fleet_id, channel), b""
         self._is_online, self._listening_since, self._lost_at = False, inf, -inf
@@ -177,13 +178,13 @@ class PublisherCore:
                 if not wait.has_begun:
                     wait.has_begun = True
                     wait.receive(now, self._last_head)
-                actions += wait.poll(now, room - _sent(actions))
+                actions += wait.poll(now, room - sent_in(actions))
             elif problem and not (wait.has_begun and now < self._lost_at + _RECONNECT_S):
                 wait.call.problem = problem
         if self.service:
-            actions += self.service.poll(now, room - _sent(actions))
+            actions += self.service.poll(now, room - sent_in(actions))
         for wait in waits:
-            wait.call.note_sending(now, wait.has_begun and is_flushed and not _sent(actions))
+            wait.call.note_sending(now, wait.has_begun and is_flushed and not sent_in(actions))
         return actions
 
     def deadline(self, now: float, room: int) -> float:
@@ -194,6 +195,7 @@ class PublisherCore:
     def begin_leaving(self, now: float, timeout_s: float) -> None:
         """`leave` waits this long for devices. Call `give_up` once `give_up_at` has passed."""
         self._patience_until, self.give_up_at = now + timeout_s, now + LINGER_S
+        self._collect_until = now + min(timeout_s, _COLLECT_S)
 
     def leave(self, now: float, is_flushed: bool) -> bool:
         """Call it until it returns True: the newest release is sent, or is another's to send.
@@ -209,7 +211,8 @@ class PublisherCore:
             service.finish()
             self.give_up_at = now + LINGER_S
             return False
-        if not (service.finish() and is_flushed):
+        is_collecting = now < min(self._collect_until, service.collector.busy_until)
+        if not (service.finish() and is_flushed) or is_collecting:
             return False
         self._save_reports()
         self.lease.release()
@@ -266,10 +269,6 @@ class PublisherCore:
             emit("reports_damaged", str(error), logging.WARNING)
         except StoreError:
             pass  # devices report again to the next publisher
-
-
-def _sent(actions: list[Action]) -> int:
-    return sum(isinstance(action, Publish) for action in actions)
 
 
 def _hashed_copy(tensors: Mapping[str, object], previous: TensorSet) -> TensorSet:

@@ -14,8 +14,11 @@ from edge_pulse.events import REPEAT_EVERY_S, Repeats
 from edge_pulse.keys.folders import enrolled_names, load_publisher, trust_stamp
 from edge_pulse.keys.forks import MAX_FORKS, describe_fork
 from edge_pulse.keys.rotation import adopt_trust_list, keep_forked_list
-from edge_pulse.protocol.actions import Action, Notice, Publish
+from edge_pulse.protocol.actions import Action, Notice, Publish, sent_in
+from edge_pulse.protocol.messages import RunPiece
 from edge_pulse.protocol.publisher.sender import Sender
+from edge_pulse.protocol.wire import claims_to_be
+from edge_pulse.publishing.collector import Collector
 from edge_pulse.rollouts.engine import Engine
 from edge_pulse.trust.forks import Fork
 
@@ -57,13 +60,17 @@ class Service:
         self.sender.disconnected()
 
     def receive(self, now: float, topic: str, payload: bytes) -> None:
-        self.sender.receive(now, topic, payload)
+        (self.collector if claims_to_be(RunPiece, payload) else self.sender).receive(
+            now, topic, payload
+        )
 
     def poll(self, now: float, room: int) -> list[Action]:
         """Return what to do, with at most `room` messages to publish."""
         if not self._has_current_keys and now >= self._keys_at:
             self._follow_keys(now)
         actions = self.sender.poll(now, room)
+        if self._is_online:
+            actions += self.collector.poll(now, room - sent_in(actions))
         if not self._has_current_keys:
             # A release published after a revocation must never leave under the old key.
             actions = [action for action in actions if not isinstance(action, Publish)]
@@ -77,6 +84,7 @@ class Service:
         chores_at = max(self._chores_at, self._rollouts_at if self._is_staged else inf)
         return min(
             self.sender.deadline if room else inf,
+            self.collector.deadline if room and self._is_online else inf,
             self._chores_at if self._reports.has_unsaved else chores_at,
             inf if self._has_current_keys else self._keys_at,
         )
@@ -103,6 +111,7 @@ class Service:
             tell_fork=self._tell_of_fork,
             enrolled=partial(enrolled_names, self._folder),
         )
+        self.collector = Collector(self._folder, self._channel.name, identity, self._rng)
         self._stamp, self._fleet = stamp, identity.fleet
         self._forks: dict[Fork, float] = {}  # and when to tell of each again
 

@@ -14,7 +14,7 @@ from edge_pulse.mqtt.connection import Connection
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name
 from edge_pulse.protocol.messages import Package
 from edge_pulse.protocol.publisher.gatherer import Gatherer
-from edge_pulse.trust.credentials import PublisherIdentity
+from edge_pulse.trust.credentials import Certificate, PublisherIdentity
 from edge_pulse.worker import Worker
 
 MAX_WAITING = 1024
@@ -91,12 +91,12 @@ class Uploads:
     def _count_declined(self) -> None:
         self.declined += 1
 
-    def _hand_over(self, device: str, package: Package) -> None:
+    def _hand_over(self, device: Certificate, package: Package) -> None:
         if trust_stamp(self._folder) != self._stamp:
-            self._finished.pop((device, package.id), None)  # it may just have been revoked
+            self._finished.pop((device.name, package.id), None)  # it may just have been revoked
             return
         with self._changed:
-            self._waiting.append(Upload(device, package.version, package.data))
+            self._waiting.append(Upload(device.name, package.version, package.data))
             self._waiting_bytes += len(package.data)
             self._changed.notify()
 

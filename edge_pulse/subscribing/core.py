@@ -23,7 +23,7 @@ from edge_pulse.protocol.device.heads import Heads
 from edge_pulse.protocol.device.keyring import Keyring
 from edge_pulse.protocol.device.receiver import Receiver
 from edge_pulse.protocol.device.reporter import DEFAULT_TIMING, Reporter, ReportTiming
-from edge_pulse.protocol.device.uploader import Uploader
+from edge_pulse.protocol.device.uploader import RunUploader, Uploader
 from edge_pulse.protocol.download import Download
 from edge_pulse.protocol.messages import Grant, Head, Pull
 from edge_pulse.protocol.reports import Answer, ReportBody, tag_of
@@ -31,6 +31,7 @@ from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import Wire, kind_of
 from edge_pulse.subscribing.outbox import MAX_OUTBOX_BYTES, Outbox
 from edge_pulse.subscribing.release_store import ReleaseStore
+from edge_pulse.subscribing.sampler import Sampler
 from edge_pulse.subscribing.selection import Prepare, Selection
 from edge_pulse.subscribing.spool import Spool
 from edge_pulse.subscribing.state_store import StateStore
@@ -43,7 +44,10 @@ _TRIES_BEFORE_TELLING = 3  # the first failures make room, which is often enough
 
 
 class SubscriberCore:
-    """One thread drives it. Others may use `selection`, `telemetry` and `outbox.add`."""
+    """One thread drives it.
+
+    Others may use `selection`, `telemetry`, `outbox.add` and `sampler.see`.
+    """
 
     def __init__(
         self,
@@ -98,8 +102,10 @@ class SubscriberCore:
         self._keyring = Keyring(identity, wire, topic)
         self.outbox = outbox = Outbox(disk, max_outbox_bytes)
         up_topic = topics.up_from_device(identity.name)
-        self._uploader = Uploader(
-            wire, up_topic, identity.certificate, rng, outbox.newest, outbox.done
+        self.sampler = Sampler(rng, self._notices.append)
+        self._uploaders = (
+            Uploader(wire, up_topic, identity.certificate, rng, outbox.newest, outbox.done),
+            RunUploader(wire, topic, identity.certificate, rng, self.sampler.next_package),
         )
         self.reporter = Reporter(
             wire,
@@ -124,17 +130,15 @@ class SubscriberCore:
         if self.reporter.owes_answer:
             return self.reporter.deadline
         save_at = inf if self._is_saved else self._save_at
-        return min(self.receiver.deadline, self.reporter.deadline, self._uploader.deadline, save_at)
+        return min(save_at, *(part.deadline for part in self._parts))
 
     def connected(self, now: float) -> None:
-        self.receiver.connected(now)
-        self.reporter.connected(now)
-        self._uploader.connected(now)
+        for part in self._parts:
+            part.connected(now)
 
     def disconnected(self) -> None:
-        self.receiver.disconnected()
-        self.reporter.disconnected()
-        self._uploader.disconnected()
+        for part in self._parts:
+            part.disconnected()
 
     def receive(self, now: float, topic: str, payload: bytes) -> None:
         self.telemetry.bytes_received += len(payload)
@@ -198,7 +202,7 @@ class SubscriberCore:
                 "free some room or mend the disk",
             )
         actions = [self._notices.popleft() for _ in range(len(self._notices))]
-        actions += self.receiver.poll(now) + self.reporter.poll(now) + self._uploader.poll(now)
+        actions += [action for part in self._parts for action in part.poll(now)]
         self.telemetry.bytes_sent += sum(len(a.payload) for a in actions if isinstance(a, Publish))
         return actions
 
@@ -235,6 +239,10 @@ class SubscriberCore:
             self.outbox.make_room(1)
 
     @property
+    def _parts(self) -> tuple[Receiver | Reporter | Uploader, ...]:
+        return self.receiver, self.reporter, *self._uploaders
+
+    @property
     def _is_saved(self) -> bool:
         state = self._state
         return self._wire.fleet is state.fleet and self.selection.decisions == state.decisions
@@ -253,12 +261,14 @@ class SubscriberCore:
         elif kind is Pull:
             pull = self._wire.open_signed(Pull, payload)
             if pull.device == self._name:
-                self._uploader.pulled(now, pull)
+                for uploader in self._uploaders:
+                    uploader.pulled(now, pull)
         else:
             self.receiver.receive(now, topic, payload)
             if kind is Head:
                 self.reporter.publisher_appeared(now)
-                self._uploader.publisher_appeared(now)
+                for uploader in self._uploaders:
+                    uploader.publisher_appeared(now)
 
     def _tell_of_damage(self) -> None:
         unreadable = dict.fromkeys(self._state.damaged, "its checksum is wrong")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from random import SystemRandom
 from secrets import token_bytes
 
+from numpy.typing import ArrayLike
 from typing_extensions import Self
 
 from edge_pulse.bundle.release import Release
@@ -202,6 +203,13 @@ class Subscriber:
             )
         self._core.outbox.add(Package(token_bytes(12), _checked(release).version, data))
         self._connection.wake()
+
+    def share_observation(self, observation: ArrayLike, *, first: bool = False) -> None:
+        """Call it on every step, with `first` on an episode's first. It never waits.
+
+        A small sample is uploaded to the fleet folder, for an action budget to go by.
+        """
+        self._core.sampler.see(time.monotonic(), observation, first)
 
     def wait(self, newer_than: int = 0, timeout: float | None = None) -> Release:
         """Return the current release once its version is above `newer_than`, or time out."""

@@ -33,7 +33,7 @@ def test_signed_seeds_get_past_the_publishers_checks(tmp_path):
 
 
 def test_signed_pieces_make_each_wanted_upload_once(tmp_path):
-    assert results_of("gatherer", tmp_path) == [[bytes(65)], [bytes(65)], []]
+    assert results_of("gatherer", tmp_path) == [[bytes(65)], [bytes(65)], [], [bytes(65)]]
 
 
 def test_store_seeds_load(tmp_path):

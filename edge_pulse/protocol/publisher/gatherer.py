@@ -13,7 +13,7 @@ from edge_pulse.protocol.messages import MAX_UPLOAD_BYTES, Package, Piece, Pull
 from edge_pulse.protocol.publisher.roster import Roster
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import Wire
-from edge_pulse.trust.credentials import PublisherIdentity
+from edge_pulse.trust.credentials import Certificate, PublisherIdentity
 
 MAX_OPEN_UPLOADS = 256
 MAX_OPEN_BYTES = 256 * 2**20
@@ -41,15 +41,17 @@ class Gatherer:
         finished: OrderedDict[tuple[str, bytes], None],
         is_wanted: Callable[[int], bool],
         has_room: Callable[[], bool],
-        hand_over: Callable[[str, Package], None],
+        hand_over: Callable[[Certificate, Package], None],
         on_declined: Callable[[], None] = lambda: None,
+        kind: type[Piece] = Piece,
+        max_bytes: int = MAX_UPLOAD_BYTES,
     ) -> None:
         """`finished` outlives this Gatherer, which a change of trust replaces."""
         self._wire = Wire(identity.fleet, channel, identity.signing_key, rng)
         self._topics, self._roster = Topics(identity.fleet.id, channel), Roster(identity)
         self._rng, self._finished = rng, finished
         self._is_wanted, self._has_room, self._hand_over = is_wanted, has_room, hand_over
-        self._on_declined = on_declined
+        self._on_declined, self._kind, self._max_bytes = on_declined, kind, max_bytes
         self._open: dict[tuple[str, bytes], _Open] = {}
         self._to_confirm: dict[str, bytes] = {}
         self._actions: list[Action] = []
@@ -64,8 +66,8 @@ class Gatherer:
     def receive(self, now: float, topic: str, payload: bytes) -> None:
         try:
             if payload:
-                device, piece = self._wire.open_piece(payload, self._roster.certified)
-                self._on_piece(now, device.name, piece)
+                device, piece = self._wire.open_piece(payload, self._roster.certified, self._kind)
+                self._on_piece(now, device, piece)
         except OtherKeysError:
             pass  # it is about to get the new key, and will be asked again
         except MessageError as error:
@@ -92,7 +94,8 @@ class Gatherer:
         windows = (upload.window.deadline for upload in self._open.values())
         return -inf if self._to_confirm else min(windows, default=inf)
 
-    def _on_piece(self, now: float, name: str, piece: Piece) -> None:
+    def _on_piece(self, now: float, device: Certificate, piece: Piece) -> None:
+        name = device.name
         key = name, piece.transfer.id
         if key not in self._finished and not self._is_wanted(piece.version):
             self._finish(key)
@@ -116,7 +119,7 @@ class Gatherer:
             self._finish(key)
             self._to_confirm[name] = piece.transfer.id
             self._hand_over(
-                name, Package(piece.transfer.id, piece.version, upload.chunks.assemble())
+                device, Package(piece.transfer.id, piece.version, upload.chunks.assemble())
             )
 
     def _finish(self, key: tuple[str, bytes]) -> None:
@@ -126,8 +129,8 @@ class Gatherer:
             self._finished.popitem(last=False)
 
     def _begin(self, now: float, key: tuple[str, bytes], piece: Piece) -> _Open | None:
-        if piece.transfer.size > MAX_UPLOAD_BYTES:
-            raise MessageError(f"{key[0]} offers more than the limit of {MAX_UPLOAD_BYTES} bytes")
+        if piece.transfer.size > self._max_bytes:
+            raise MessageError(f"{key[0]} offers more than the limit of {self._max_bytes} bytes")
         # One at a time for each device, so that none can take all the room.
         self._open = {k: upload for k, upload in self._open.items() if k[0] != key[0]}
         sizes = [piece.transfer.size, *(u.chunks.transfer.size for u in self._open.values())]
