@@ -1,0 +1,1 @@
+"""Puts checkpoints and ONNX files under an action budget, without the code that trained them."""
