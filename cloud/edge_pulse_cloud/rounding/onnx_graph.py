@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx.inliner
 import torch
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from torch import Tensor
 
 from edge_pulse.containers.spans import MalformedError

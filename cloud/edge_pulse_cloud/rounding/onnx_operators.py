@@ -2,7 +2,7 @@
 
 What was an attribute in early opsets and is an input now, such as `axes`, has one name for both.
 All must work under `torch.vmap`, so none writes in place, or reads a value that a row decides.
-An option that is not built raises NotImplementedError.
+Rare options are not built: a graph that uses one fails `OnnxModel`'s check against ONNX Runtime.
 """
 
 import math
@@ -21,13 +21,6 @@ Operator = Callable[..., Any]
 
 def _ints(values: Any) -> list[int]:
     return values.reshape(-1).tolist() if isinstance(values, Tensor) else list(values or ())
-
-
-def _only(**options: Any) -> None:
-    """Each option is a pair: its value, and the one that is built."""
-    for name, (value, built) in options.items():
-        if value != built:
-            raise NotImplementedError(f"{name}={value}")
 
 
 def _cast(x: Tensor, to: int, **_: Any) -> Tensor:
@@ -62,15 +55,16 @@ def _split(x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int) -> 
     return x.split_with_sizes(_ints(split), axis) if _ints(split) else x.chunk(num_outputs, axis)
 
 
+def _split_to_sequence(x: Tensor, split: Any = None, axis: int = 0, keepdims: int = 1) -> Any:
+    if split is None and not keepdims:
+        return [x.unbind(axis)]
+    return [torch.split(x, 1 if split is None else split.tolist(), axis)]
+
+
 def _gather(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     axis %= x.ndim
     taken = x.index_select(axis, indices.reshape(-1).long() % x.shape[axis])
     return taken.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
-
-
-def _gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0) -> Tensor:
-    _only(batch_dims=(batch_dims, 0))
-    return x[indices.unbind(-1)]
 
 
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, reduction: str = "none") -> Tensor:
@@ -159,6 +153,18 @@ def _average_pool(x: Tensor, kernel_shape: list[int], ceil_mode: int = 0, **opti
     return mean / share
 
 
+def _resize(x: Tensor, _: Any, scales: Any = None, sizes: Any = None, **options: Any) -> Any:
+    """As torch exports `interpolate`."""
+    mode = options.get("mode", "nearest")
+    size = _ints(sizes) or _ints((torch.tensor(x.shape) * scales).long())
+    if mode == "nearest":
+        return F.interpolate(x, size[2:])
+    is_aligned = options.get("coordinate_transformation_mode") == "align_corners"
+    mode = ("", "bi", "tri")[x.ndim - 3] + mode
+    is_smoothed = bool(options.get("antialias"))
+    return F.interpolate(x, size[2:], None, mode, is_aligned, antialias=is_smoothed)
+
+
 def _standard(x: Tensor, axis: int, epsilon: float, centred: bool = True) -> Tensor:
     axes = list(range(axis % x.ndim, x.ndim))
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -190,12 +196,13 @@ def _group_norm(
     return _standard(groups, 2, epsilon).reshape(x.shape) * scale + bias
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, **options: Any) -> Tensor:
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Any = None, **options: Any) -> Any:
     is_packed = q.ndim == 3
     if is_packed:
         heads = options["q_num_heads"], options["kv_num_heads"], options["kv_num_heads"]
         q, k, v = (
-            x.unflatten(2, (n, -1)).transpose(1, 2) for x, n in zip((q, k, v), heads, strict=True)
+            x.reshape(*x.shape[:2], n, -1).transpose(1, 2)
+            for x, n in zip((q, k, v), heads, strict=True)
         )
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     scores = q @ k.mT * options.get("scale", q.shape[-1] ** -0.5)
@@ -231,7 +238,6 @@ def _recurrence(step: Operator, state_count: int) -> Operator:
     """torch's own recurrent layers do not work under vmap."""
 
     def run(x: Tensor, w: Tensor, r: Tensor, b: Any = None, *rest: Any, **options: Any) -> Any:
-        _only(layout=(options.get("layout", 0), 0))
         zeros = torch.zeros(len(w), x.shape[1], r.shape[2], dtype=x.dtype)
         first = [zeros if s is None else s for s in (*rest[1:], None, None)[:state_count]]
         b = torch.zeros(len(w), 2 * w.shape[1], dtype=x.dtype) if b is None else b
@@ -250,7 +256,7 @@ def _recurrence(step: Operator, state_count: int) -> Operator:
 
 
 _SAME_IN_TORCH = (
-    "Abs Acos Add Asin Atan Ceil Cos Cosh Erf Exp Floor Greater IsNaN Less Log MatMul Mul Neg "
+    "Abs Acos Add Asin Atan Ceil Cos Cosh Erf Exp Floor Greater IsInf IsNaN Less Log MatMul Mul Neg "
     "Reciprocal Relu Round Sigmoid Sign Sin Sinh Sqrt Sub Tan Tanh Atanh Where"
 )
 
@@ -296,16 +302,19 @@ OPERATORS: dict[str, Operator] = {
     "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
     "Gather": _gather,
     "GatherElements": lambda x, indices, axis=0: x.gather(axis, indices.long() % x.shape[axis]),
-    "GatherND": _gather_nd,
+    "GatherND": lambda x, indices, **_: x[indices.unbind(-1)],
     "Identity": lambda x: x,
     "Pad": _pad,
     "Range": lambda *bounds: torch.arange(*(x.item() for x in bounds), dtype=bounds[0].dtype),
     "Reshape": _reshape,
+    "Resize": _resize,
     "ScatterND": _scatter_nd,
+    "SequenceAt": lambda sequence, position: sequence[int(position)],
     "Shape": lambda x, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.int64),
     "Size": lambda x: torch.tensor(x.numel()),
     "Slice": _slice,
     "Split": _split,
+    "SplitToSequence": _split_to_sequence,
     "Squeeze": lambda x, axes=None: x.squeeze(_ints(axes)) if _ints(axes) else x.squeeze(),
     "Tile": lambda x, repeats: x.repeat(_ints(repeats)),
     "Transpose": lambda x, perm=None: x.permute(perm or list(range(x.ndim))[::-1]),

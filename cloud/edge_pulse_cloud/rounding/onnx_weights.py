@@ -10,12 +10,14 @@ from edge_pulse_cloud.rounding.onnx_graph import Constant, Graph, Node, flattene
 
 # For each kind of layer, the names of its trained inputs by position.
 _AFFINE = {1: "weight", 2: "bias"}
+_FACTORS = {0: "weight", 1: "weight"}
 _RECURRENT = {1: "weight_ih", 2: "weight_hh", 3: "biases"}
 _LAYERS = {
     **dict.fromkeys(("Gemm", "Conv", "ConvTranspose", "PRelu", "RMSNormalization"), _AFFINE),
     **{f"{kind}Normalization": _AFFINE for kind in ("Batch", "Group", "Instance", "Layer")},
     **dict.fromkeys(("LSTM", "GRU", "RNN"), _RECURRENT),
-    **dict.fromkeys(("MatMul", "Einsum"), {0: "weight", 1: "weight"}),  # noqa: RUF024
+    **dict.fromkeys(("MatMul", "Einsum"), _FACTORS),
+    "Gather": {0: "weight"},  # an embedding
 }
 # These pass a constant on to the node that shows what it is for.
 _MOVES = {
@@ -69,7 +71,7 @@ def find_weights(graph: Graph) -> list[Weight]:
             name: role
             for position, role in _LAYERS.get(node.operator, {}).items()
             for name in node.inputs[position : position + 1]
-            if name in sources
+            if name in sources and (node.operator != "Gather" or is_lookup)
         }
         if roles and node.operator in ("MatMul", "Einsum", "Conv") and "bias" not in roles.values():
             roles.update(dict.fromkeys(_added_to(node, nodes, sources), "bias"))
