@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from torch import Tensor
@@ -14,11 +15,14 @@ from edge_pulse.bundle.policy import (
     torchscript_files,
 )
 from edge_pulse.errors import EdgePulseError
+from edge_pulse.extras import require_extra
 from edge_pulse_cloud.checkpoints import Checkpoint
-from edge_pulse_cloud.rounding.onnx_files import OnnxModel
 from edge_pulse_cloud.rounding.steps import StepsModel
 
-Model = StepsModel | OnnxModel
+if TYPE_CHECKING:
+    from edge_pulse_cloud.rounding.onnx_files import OnnxModel
+
+Model: TypeAlias = "StepsModel | OnnxModel"
 _REMEDY = "export the policy to ONNX, or leave out --action-error"
 
 
@@ -40,11 +44,14 @@ def model_of(checkpoint: Checkpoint) -> Model:
             f"{programs[0]} is TorchScript, which --action-error cannot round; publish the ONNX "
             "model without it"
         )
+    require_extra("cloud,onnx", "onnx", "onnxruntime")
+    from edge_pulse_cloud.rounding.onnx_files import OnnxModel
+
     return OnnxModel(files, description.action_output if description else None)
 
 
 def with_weights(checkpoint: Checkpoint, model: Model, weights: Mapping[str, Tensor]) -> Checkpoint:
-    if isinstance(model, OnnxModel):
+    if not isinstance(model, StepsModel):
         return replace(checkpoint, files=model.files_with(weights))
     # What is rounded ships in float32, in which robots compute. The rest stays as it was.
     rounded = {

@@ -8,20 +8,19 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
-from edge_pulse.catalogue.observations import RunWriter
-from edge_pulse.protocol.runs import encode_run
 
 from edge_pulse import Gates, Publisher, Release, check_release
 from edge_pulse.budget import ActionBudget
+from edge_pulse.catalogue.observations import RunWriter
 from edge_pulse.cli.main import main
 from edge_pulse.disk import FileLock
 from edge_pulse.errors import StoreError
 from edge_pulse.keys.folders import load_fleet, recorded_device
+from edge_pulse.protocol.runs import encode_run
 from edge_pulse_cloud.checkpoints import Checkpoint, ReadOptions, read_checkpoint
 from edge_pulse_cloud.rounding.channel_budget import ChannelBudget
 from edge_pulse_cloud.rounding.checkpoint_budget import CheckpointBudget
@@ -152,7 +151,7 @@ def error_of(release, path):
     return np.sqrt(np.mean((actions_of(release) - actions_of(exact(path))) ** 2))
 
 
-@pytest.mark.parametrize("kind", ["", "lstm", "gru", "onnx"])
+@pytest.mark.parametrize("kind", ["", "lstm", "onnx"])
 def test_separate_commands_make_small_patches_within_the_budget(
     kind, saved, publish, latest, command, fleet
 ):
@@ -185,7 +184,7 @@ def test_the_library_records_the_error_unless_it_would_be_untrue(fleet, no_broke
     assert [each["action_error"] for each in history] == [None, None, 0.5, measured]
 
 
-@pytest.mark.parametrize("kind", ["", "lstm", "onnx"])
+@pytest.mark.parametrize("kind", ["gru", "onnx"])
 def test_probes_are_checked_and_then_follow_the_rounded_weights(
     kind, saved, publish, latest, tmp_path
 ):
@@ -312,9 +311,9 @@ def test_refusals_name_their_remedy(saved, publish, latest, seen, tmp_path, monk
     assert "how to run them; export" in publish(tmp_path / "plain.npz", status=1)
     with pytest.raises(SystemExit):
         publish(path, "--precision", "bf16")
-    monkeypatch.setattr(
-        "edge_pulse.extras.find_spec", lambda n: find_spec(n) if n != "torch" else None
-    )
+    monkeypatch.setattr("edge_pulse.extras.find_spec", {"torch": True}.get)
+    assert 'pip install ".[cloud,onnx]"' in publish(saved(0, "onnx"), status=1)
+    monkeypatch.setattr("edge_pulse.extras.find_spec", {}.get)
     assert 'pip install ".[cloud]"' in publish(path, status=1)
     assert latest() is None
 
@@ -352,7 +351,7 @@ def test_watch_is_exact_until_robots_have_uploaded(saved, upload, fleet, no_brok
 
 def test_publish_goes_by_the_uploads_that_fit_the_policy(saved, upload, publish, latest, seen):
     upload(np.load(seen), np.ones((64, 5)))
-    assert "on the robots' observations" in publish(path := saved(0, "gru"), observations=None)
+    assert "on the robots' observations" in publish(path := saved(0), observations=None)
     assert 0 < error_of(latest(), path) < 2 * ERROR
 
 
