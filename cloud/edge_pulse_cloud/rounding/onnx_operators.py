@@ -256,8 +256,8 @@ def _recurrence(step: Operator, state_count: int) -> Operator:
 
 
 _SAME_IN_TORCH = (
-    "Abs Acos Add Asin Atan Ceil Cos Cosh Erf Exp Floor Greater IsInf IsNaN Less Log MatMul Mul Neg "
-    "Reciprocal Relu Round Sigmoid Sign Sin Sinh Sqrt Sub Tan Tanh Atanh Where"
+    "Abs Acos Add Asin Atan Ceil Cos Cosh Erf Exp Floor Greater IsInf IsNaN Less Log MatMul Mul "
+    "Neg Reciprocal Relu Round Sigmoid Sign Sin Sinh Sqrt Sub Tan Tanh Atanh Where"
 )
 
 OPERATORS: dict[str, Operator] = {

@@ -24,8 +24,8 @@ _MOVES = {
     *("Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape"),
     *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
-# After their first input come limits, exponents and fillings.
-_SETTINGS = {"Clip", "Pad", "Pow", "Dropout"}
+# After their first input come limits, fillings, exponents and sizes.
+_SETTINGS = {"Clip", "Pad", "Pow", "Resize"}
 _LIMITS = {"Max", "Min", "Where", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 # A path in a torch module. The names that exporters make up hold a serial number.
 _OWN_NAME = re.compile(r"(\w+\.)*[A-Za-z_]+(_l\d+(_reverse)?)?", re.ASCII)
