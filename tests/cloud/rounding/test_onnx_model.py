@@ -7,7 +7,6 @@ import pytest
 import torch
 from gymnasium.spaces import Box
 from onnx import helper, numpy_helper
-from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from edge_pulse import EdgePulseError, Release
@@ -80,7 +79,8 @@ def convolutional():
 
 
 def sb3():
-    policy = ActorCriticPolicy(Box(-1, 1, (7,)), Box(-1, 1, (3,)), lambda _: 0.0)
+    policies = pytest.importorskip("stable_baselines3.common.policies")
+    policy = policies.ActorCriticPolicy(Box(-1, 1, (7,)), Box(-1, 1, (3,)), lambda _: 0.0)
     return Net(lambda net, obs: net.policy(obs, deterministic=True), policy=policy), [(1, 7)]
 
 
