@@ -82,7 +82,8 @@ class CheckpointBudget:
         if before.shapes != shapes:
             return "the network has changed"
         try:
-            budget.load_state_dict(before.budget)
+            # A checkpoint may run for days, so it cannot borrow from earlier releases' margin.
+            budget.load_state_dict(before.budget | {"credit": 0.0})
         except EdgePulseError:
             return "its saved state is damaged, or from a newer edge-pulse"
         return ""

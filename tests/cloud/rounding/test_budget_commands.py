@@ -164,10 +164,18 @@ def test_separate_commands_make_small_patches_within_the_budget(
     exact_bytes = bytes_in(publish(saved(4, kind), *["--files"] * (kind == "onnx"), error=None))
     assert max(sizes[1:]) < exact_bytes / 5
     assert 0 < np.mean(errors) < 1.25 * ERROR  # on states that the budget never saw
-    assert np.mean(recorded) <= ERROR
+    assert max(recorded) <= ERROR
     history = json.loads(command("history", "--fleet", fleet, "--json"))["releases"]
     assert [each["action_error"] for each in history] == [None, None, *recorded[::-1]]
     assert re.search(rf"ACTION ERROR(?s:.*) {recorded[0]}\s", command("history", "--fleet", fleet))
+
+
+def test_no_release_borrows_from_the_margin_of_earlier_ones(saved, seen):
+    budget, sample, progress = CheckpointBudget(ERROR), read_sample(seen), None
+    for step in 0, 0, 0, *range(20, 200, 20):
+        rounded = budget.round(read_checkpoint(saved(step), ELU), sample, progress)
+        progress = rounded.progress
+        assert 0 < rounded.error <= ERROR
 
 
 def test_the_library_records_the_error_unless_it_would_be_untrue(fleet, no_broker, command):
