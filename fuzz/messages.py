@@ -178,7 +178,7 @@ def gatherer(_: Path) -> Target:
             Random(0),
             finished=OrderedDict(),
             is_wanted=lambda version: version > 1,
-            has_room=lambda: True,
+            has_room=lambda _: True,
             hand_over=lambda _, package: whole.append(package.data),
             kind=RunPiece if data[:1] == b"\x06" else Piece,
         )

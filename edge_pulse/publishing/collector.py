@@ -1,7 +1,7 @@
 """Fetches the runs of observations that devices share, and stores them in the fleet folder."""
 
 import logging
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from math import inf
 from pathlib import Path
 from random import Random
@@ -18,6 +18,8 @@ from edge_pulse.trust.credentials import Certificate, PublisherIdentity
 
 _RUNS_PER_S = 20  # from all devices, so that storing them leaves time for the releases
 _RUNS_AT_ONCE = 64
+_DEVICE_RUNS_PER_S = 1  # so that a flood from one leaves that rate to the others
+_DEVICE_RUNS_AT_ONCE = 32
 _RETRY_STORE_S = 30.0
 _QUIET_S = 1.0
 
@@ -29,6 +31,9 @@ class Collector:
         self, folder: Path, channel: str, identity: PublisherIdentity, rng: Random
     ) -> None:
         self._writer, self._rate = RunWriter(folder, channel), RateLimit(_RUNS_PER_S, _RUNS_AT_ONCE)
+        self._rates = defaultdict[str, RateLimit](
+            lambda: RateLimit(_DEVICE_RUNS_PER_S, _DEVICE_RUNS_AT_ONCE)
+        )
         self._now = self._retry_at = self.busy_until = -inf
         self._errors, self._malformed = Repeats(), 0
         self._notices: list[Action] = []
@@ -38,7 +43,7 @@ class Collector:
             rng,
             finished=OrderedDict(),
             is_wanted=lambda _: True,
-            has_room=lambda: self._now >= self._retry_at and self._rate.take(self._now),
+            has_room=self._has_room,
             hand_over=self._store,
             kind=RunPiece,
             max_bytes=MAX_RUN_BYTES,
@@ -62,6 +67,10 @@ class Collector:
     @property
     def deadline(self) -> float:
         return self._gatherer.deadline
+
+    def _has_room(self, device: str) -> bool:
+        now = self._now
+        return now >= self._retry_at and self._rates[device].take(now) and self._rate.take(now)
 
     def _store(self, device: Certificate, package: Package) -> None:
         try:

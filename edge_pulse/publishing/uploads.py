@@ -81,7 +81,7 @@ class Uploads:
             SystemRandom(),
             finished=self._finished,
             is_wanted=lambda version: version >= self.oldest_version,
-            has_room=lambda: (
+            has_room=lambda _: (
                 len(self._waiting) < MAX_WAITING and self._waiting_bytes < MAX_WAITING_BYTES
             ),
             hand_over=self._hand_over,

@@ -155,6 +155,13 @@ def test_one_robot_cannot_crowd_out_the_others(fleet, enroll, monkeypatch):
     assert Counter(run[0, 0] // 100 for run in stored(fleet)) == {0: 3, 1: 2, 2: 4}
 
 
+def test_a_flood_from_one_robot_leaves_the_others_a_turn(fleet, enroll):
+    loud, quiet = load_device(enroll("loud")), load_device(enroll("quiet"))
+    flood = [piece(loud, run_of(0), bytes([number])) for number in range(100)]
+    collect(fleet, *flood, piece(quiet, run_of(1)))
+    assert len(stored(fleet)) < 40 and stored(fleet)[-1][0, 0] == 1
+
+
 def test_damaged_files_and_other_sizes_are_passed_over(fleet, enroll):
     writer, device = RunWriter(fleet, "default"), certificate_of(fleet, enroll("r"))
     for number, size in enumerate([2, 5, 2, 2, 2, 2]):

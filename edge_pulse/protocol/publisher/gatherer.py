@@ -40,13 +40,13 @@ class Gatherer:
         *,
         finished: OrderedDict[tuple[str, bytes], None],
         is_wanted: Callable[[int], bool],
-        has_room: Callable[[], bool],
+        has_room: Callable[[str], bool],
         hand_over: Callable[[Certificate, Package], None],
         on_declined: Callable[[], None] = lambda: None,
         kind: type[Piece] = Piece,
         max_bytes: int = MAX_UPLOAD_BYTES,
     ) -> None:
-        """`finished` outlives this Gatherer, which a change of trust replaces."""
+        """`finished` may outlive this, which a change of trust replaces. `has_room` gets a name."""
         self._wire = Wire(identity.fleet, channel, identity.signing_key, rng)
         self._topics, self._roster = Topics(identity.fleet.id, channel), Roster(identity)
         self._rng, self._finished = rng, finished
@@ -134,7 +134,11 @@ class Gatherer:
         # One at a time for each device, so that none can take all the room.
         self._open = {k: upload for k, upload in self._open.items() if k[0] != key[0]}
         sizes = [piece.transfer.size, *(u.chunks.transfer.size for u in self._open.values())]
-        if len(sizes) > MAX_OPEN_UPLOADS or sum(sizes) > MAX_OPEN_BYTES or not self._has_room():
+        if (
+            len(sizes) > MAX_OPEN_UPLOADS
+            or sum(sizes) > MAX_OPEN_BYTES
+            or not self._has_room(key[0])
+        ):
             return None  # it will offer again
         upload = _Open(Chunks(piece.transfer), FetchWindow(self._rng, None), piece.version, now)
         upload.window.start(upload.chunks)
