@@ -15,19 +15,18 @@ import torch
 from torch import Tensor, nn
 
 from edge_pulse.budget import running
-from edge_pulse.budget.costs import Cost, cost_of
+from edge_pulse.budget.costs import POOR_SAVING, Cost, cost_of
 from edge_pulse.budget.grid import GridCopy
 from edge_pulse.budget.layers import Layer, find_layers
 from edge_pulse.budget.samples import Samples
 from edge_pulse.budget.trial import Trial
+from edge_pulse.bundle.precision import checked_patterns
 from edge_pulse.bundle.release import ACTION_ERROR
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
 from edge_pulse.limits import require_positive
-from edge_pulse.names import checked_patterns
 
 STATE_FORMAT = 2
-POOR_SAVING = 20
 _AIM = 0.89  # of max_error; the robot meets states a little further from the fit than ours
 _DOUBT = 0.6  # over the root of the number of measured actions, is taken off the aim
 _MOST_ERROR = 1.3  # of max_error, in one release; the promise is 2, on states that we lack
@@ -141,7 +140,9 @@ class ActionBudget:
         allowed = self.max_error * min(1 + self._credit, _MOST_ERROR)
         weights = sum(layers[name].size for name in trial.curvatures)
         unit_price = _FIRST_PRICE * self.max_error**2 / max(weights, 1)
-        changed = {n for n, layer in layers.items() if self._fingerprints.get(n) != layer.fingerprint}
+        changed = {
+            n for n, layer in layers.items() if self._fingerprints.get(n) != layer.fingerprint
+        }
         before = {
             name: copy.to(layers[name].first.device)
             for name in trial.rounded

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from edge_pulse.budget.grid import GridCopy
 from edge_pulse.budget.layers import Layer
 
+POOR_SAVING = 20  # times fewer bytes than the whole release
 _EXACT_SHARE = 0.75  # of its bytes, that a lossless patch takes for a tensor in training
 _BITS_PER_MOVE = 2.5  # beyond the logarithm of the gap to the next one
 

@@ -1,6 +1,6 @@
 """Gradients of a policy's actions, through code that was written to need none."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,7 +15,7 @@ from edge_pulse.budget.samples import Inputs
 
 def probe(
     runner: Runner, tensors: dict[str, Tensor], batches: Iterator[Inputs]
-) -> Iterator[dict[str, Tensor]]:
+) -> Generator[dict[str, Tensor], None, None]:
     """For each batch, yield the gradients that exist of its actions' sum, under random signs.
 
     The square of a gradient along any change of the tensors is, on average, the mean squared

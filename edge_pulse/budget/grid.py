@@ -13,9 +13,9 @@ from torch import Tensor
 
 from edge_pulse.budget.curvature import Curvature
 from edge_pulse.budget.search import choose_moves
-import os
+
 _FIRST_STRIDE = 8  # in steps
-_FIRST_DITHERED_STRIDE = float(os.environ.get("FD", 32))  # dithering turns rounding errors into larger ones
+_FIRST_DITHERED_STRIDE = 32  # dithering turns rounding errors into larger ones
 _MOST_INDEX = 2**22  # float32 holds no finer grid
 _LEAST_STEP = 2.0**-60
 _STRIDE_PER_PRICE = 3.2  # a move's own effect on the actions, over the root of its price

@@ -1,6 +1,6 @@
 """A policy's float tensors, each viewed as a matrix, whatever class of module holds it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,12 +8,15 @@ import torch
 from blake3 import blake3
 from torch import Tensor, nn
 
+from edge_pulse.bundle.precision import matches
+
 
 @dataclass
 class Layer:
     """One tensor, or a weight with its bias as the last column. Its rows are the first axis."""
 
     tensors: dict[str, Tensor]
+    is_kept_exact: bool
 
     @property
     def matrix(self) -> Tensor:
@@ -50,10 +53,10 @@ class Layer:
         return torch.cat(columns, dim=1) if len(columns) > 1 else columns[0]
 
     def split(self, matrix: Tensor) -> dict[str, Tensor]:
-        """The reverse of `joined`. The result may share the matrix's memory."""
+        """The reverse of `joined`, as copies."""
         parts = torch.split(matrix, [t.numel() // self._rows for t in self.tensors.values()], dim=1)
         return {
-            name: part.reshape(like.shape).to(like).contiguous()
+            name: part.reshape(like.shape).to(like, copy=True).contiguous()
             for (name, like), part in zip(self.tensors.items(), parts, strict=True)
         }
 
@@ -64,20 +67,23 @@ class Layer:
         return next((length for length in self.first.shape if length > 1), 1)
 
 
-def find_layers(policy: nn.Module, is_kept_exact: Callable[[str], bool]) -> dict[str, Layer]:
+def find_layers(policy: nn.Module, keep_exact: tuple[str, ...]) -> dict[str, Layer]:
     """Return the layers by their first tensor's name. A shared tensor is in one of them."""
     state = policy.state_dict(keep_vars=True)
     published = {id(tensor) for tensor in state.values()}
-    published -= {id(tensor) for name, tensor in state.items() if is_kept_exact(name)}
+    exact = {id(tensor) for name, tensor in state.items() if matches(name, keep_exact)}
     tensors = {
         name: tensor
         for name, tensor in (*policy.named_parameters(), *policy.named_buffers())
         if id(tensor) in published and tensor.is_floating_point() and tensor.numel()
     }
-    biases = {name: bias for name in tensors if (bias := _bias_of(name, tensors))}
+    rounded = {name: tensor for name, tensor in tensors.items() if id(tensor) not in exact}
+    biases = {name: bias for name in rounded if (bias := _bias_of(name, rounded))}
     joined = set(biases.values())
     return {
-        name: Layer({key: tensors[key] for key in (name, biases.get(name)) if key})
+        name: Layer(
+            {key: tensors[key] for key in (name, biases.get(name)) if key}, name not in rounded
+        )
         for name in tensors
         if name not in joined
     }

@@ -31,7 +31,8 @@ class Samples:
         mapped(parts.append, self._inputs)
         self._count = _count_of(parts, are_sequences)
         self._boundary = self._count - self._count // 4
-        self._most_rows = max(_MOST_BATCH_VALUES // max(sum(p[0].numel() for p in parts), 1), 1)
+        self.values_per_row = max(sum(part[0].numel() for part in parts), 1)
+        self._most_rows = max(_MOST_BATCH_VALUES // self.values_per_row, 1)
 
     def held_out(self, rows: int) -> Iterator[Inputs]:
         """Yield the same batches every time."""
@@ -39,7 +40,7 @@ class Samples:
         if len(picked) > MOST_HELD_OUT:  # not at a stride, which could pick one environment
             order = torch.randperm(len(picked), generator=torch.Generator().manual_seed(0))
             picked = picked[order[:MOST_HELD_OUT]]
-        return map(self._batch, picked.split(min(rows, self._most_rows)))
+        return map(self._batch, torch.split(picked, min(rows, self._most_rows)))
 
     def fitted(self, count: int, rows: int) -> Iterator[Inputs]:
         """Yield `count` batches, of which every second is scrambled."""
@@ -91,7 +92,11 @@ def _count_of(parts: list[Tensor], are_sequences: bool) -> int:
             )
         return counts[0]
     steps = {part.shape[1] if part.ndim > 1 else 0 for part in parts}
-    if len(steps) != 1 or counts[0] < LEAST_SEQUENCES or counts[0] * min(steps) < LEAST_OBSERVATIONS:
+    if (
+        len(steps) != 1
+        or counts[0] < LEAST_SEQUENCES
+        or counts[0] * min(steps) < LEAST_OBSERVATIONS
+    ):
         raise EdgePulseError(
             f"the observations have the shapes {[tuple(part.shape) for part in parts]}; a "
             f"recurrent policy needs [sequences, steps, ...], with at least {LEAST_SEQUENCES} "

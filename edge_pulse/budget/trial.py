@@ -16,7 +16,7 @@ from edge_pulse.errors import EdgePulseError
 
 MOST_EXACT_IDLE_VALUES = 256  # such as a log_std, which only an exploring robot uses
 
-# The search's time grows faster than the weights, so a larger policy has only small layers searched.
+# The search's time grows faster than the weights, so a large policy searches only small layers.
 _MOST_SEARCHED_WEIGHTS = 2**22
 _MOST_SEARCHED_SIDE = 4096
 _MOST_SMALL_LAYER_WEIGHTS, _MOST_SMALL_LAYER_SIDE = 2**17, 512
@@ -55,7 +55,9 @@ class Trial:
         layer, found = self._layers[name], self.curvatures.get(name)
         if found is None:
             return grid.idle(copy, layer.matrix)
-        way = grid.tracked if layer.is_buffer else grid.searched if found.is_whole else grid.dithered
+        way = (
+            grid.tracked if layer.is_buffer else grid.searched if found.is_whole else grid.dithered
+        )
         return way(copy, layer.matrix, found, price)
 
     def tensors_of(self, copies: Mapping[str, GridCopy]) -> dict[str, Tensor]:

@@ -31,8 +31,8 @@ class Precision:
         self._name = str(name).lower()
         if self._name not in PRECISIONS:
             raise EdgePulseError(f"unknown precision {name!r}; use one of {', '.join(PRECISIONS)}")
-        self._keep_exact = _patterns("keep_exact", keep_exact)
-        self._allow_infinite = _patterns("allow_infinite", allow_infinite)
+        self._keep_exact = checked_patterns("keep_exact", keep_exact)
+        self._allow_infinite = checked_patterns("allow_infinite", allow_infinite)
 
     def prepare(self, weights: Mapping[str, object]) -> dict[str, NDArray[Any]]:
         """Return the arrays to publish, which may share memory with `weights`."""
@@ -56,7 +56,7 @@ class Precision:
 
     def _prepared(self, name: str, value: object, mirror: Mirror) -> NDArray[Any]:
         dtype = PRECISIONS[self._name]
-        if dtype and (_is_statistic(name) or _matches(name, self._keep_exact)):
+        if dtype and (_is_statistic(name) or matches(name, self._keep_exact)):
             dtype = None
         from_gpu = mirror.read(name, value, dtype and dtype.__name__)
         if from_gpu is not None:
@@ -69,7 +69,7 @@ class Precision:
             raise EdgePulseError(
                 f"tensor {name!r} holds a NaN, so nothing was published; training has diverged"
             )
-        if not is_finite and not _matches(name, self._allow_infinite):
+        if not is_finite and not matches(name, self._allow_infinite):
             raise EdgePulseError(
                 f"tensor {name!r} holds an infinity, so nothing was published; if it is "
                 f"deliberate, pass --allow-infinite {name!r}, or "
@@ -114,11 +114,11 @@ def _is_statistic(name: str) -> bool:
     return bool((_STATISTIC_WORDS | _LIMIT_WORDS).intersection(words))
 
 
-def _patterns(option: str, patterns: Iterable[str]) -> tuple[str, ...]:
+def checked_patterns(option: str, patterns: Iterable[str]) -> tuple[str, ...]:
     if not isinstance(patterns, Iterable):
         raise EdgePulseError(f"{option} takes tensor names or patterns, such as ['mask', 'limit*']")
     return (patterns,) if isinstance(patterns, str) else tuple(patterns)
 
 
-def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+def matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)

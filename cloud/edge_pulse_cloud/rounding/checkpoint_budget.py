@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from edge_pulse.budget import ActionBudget
+from edge_pulse.budget.costs import POOR_SAVING
 from edge_pulse.bundle.release import ACTION_ERROR, recorded_error
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.checkpoints import Checkpoint
@@ -15,7 +16,6 @@ from edge_pulse_cloud.rounding.models import model_of, with_weights
 from edge_pulse_cloud.rounding.observations import Sample
 from edge_pulse_cloud.rounding.steps import StepsModel
 
-POOR_SAVING = 20  # times fewer bytes than the whole release
 _MOST_COSTS = 5
 
 

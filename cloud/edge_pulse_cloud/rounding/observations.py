@@ -9,8 +9,8 @@ from statistics import median_high
 from typing import NamedTuple
 
 import numpy as np
-from edge_pulse.catalogue.observations import fleet_observations
 
+from edge_pulse.catalogue.observations import fleet_observations
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.checkpoints.archives import ZIP_MAGIC, Archive

@@ -168,7 +168,7 @@ class ReleaseMaker:
         }
         module, inputs = _Predicting(self._policy), _normalised(normalizing, self._probes)
         with running.deployed(module):
-            actions = running.act(module, torch.tensor(inputs), parameters)
+            actions = running.Runner(module).act((torch.tensor(inputs),), parameters)
         observations, actions = self._probes.reshape(PROBES, -1), actions.reshape(PROBES, -1)
         return replace(self._identity, observations=observations, actions=actions)
 
