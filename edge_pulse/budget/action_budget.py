@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from edge_pulse.budget import running
 from edge_pulse.budget.costs import POOR_SAVING, Cost, cost_of
+from edge_pulse.budget.curvature import Curvature
 from edge_pulse.budget.grid import GridCopy
 from edge_pulse.budget.layers import Layer, find_layers
 from edge_pulse.budget.samples import Samples
@@ -56,6 +57,7 @@ class ActionBudget:
         self.costs: list[Cost] = []  # of the last release, costliest first
         self._keep_exact = checked_patterns("keep_exact", keep_exact)
         self._copies: Copies = {}
+        self._curvatures: dict[str, Curvature] = {}
         self._fingerprints: dict[str, str] = {}
         self._price_factor = 1.0
         self._credit = 0.0
@@ -85,7 +87,7 @@ class ActionBudget:
             samples = Samples(observations, like, recurrent)
             layers = find_layers(policy, self._keep_exact)
             active = {name: layer for name, layer in layers.items() if self._is_active(name, layer)}
-            trial = Trial(running.Runner(policy, act, recurrent), samples, active)
+            trial = Trial(running.Runner(policy, act, recurrent), samples, active, self._curvatures)
             self._fit(layers, trial)
             self._warn(layers, trial)
             weights = _state_with(policy, trial.tensors_of(self._copies))
@@ -100,6 +102,10 @@ class ActionBudget:
             "values": {name: copy.values.clone() for name, copy in copies.items()},
             "steps": {name: copy.step for name, copy in copies.items()},
             "levels": {name: [x.clone() for x in copy.levels] for name, copy in copies.items()},
+            "curvatures": {
+                name: [each.rows.cpu().clone(), each.columns.cpu().clone()]
+                for name, each in self._curvatures.items()
+            },
             "fingerprints": dict(self._fingerprints),
             "price_factor": self._price_factor,
             "credit": self._credit,
@@ -114,16 +120,18 @@ class ActionBudget:
                     f"the budget's state has format {state['format']}; upgrade edge-pulse"
                 )
             copies = {name: _saved_copy(state, name) for name in state["steps"]}
+            curvatures = {name: Curvature(*x) for name, x in state.get("curvatures", {}).items()}
             fingerprints, error = dict(state["fingerprints"]), state["error"]
             factor, credit = float(state["price_factor"]), float(state["credit"])
-            if not all(0 < x < math.inf for x in (factor, *(c.step for c in copies.values()))):
-                raise ValueError("a step or the price is out of range")
+            sizes = *(c.step for c in copies.values()), *(c.mean for c in curvatures.values())
+            if not all(0 < x < math.inf for x in (factor, *sizes)):
+                raise ValueError("a step, a curvature or the price is out of range")
         except (KeyError, TypeError, ValueError, AttributeError, IndexError) as problem:
             raise EdgePulseError(
                 f"this is no state of an ActionBudget ({problem!r}); pass what state_dict returned"
             ) from problem
         self._copies, self._fingerprints, self.error = copies, fingerprints, error
-        self._price_factor, self._credit = factor, credit
+        self._curvatures, self._price_factor, self._credit = curvatures, factor, credit
 
     def _is_active(self, name: str, layer: Layer) -> bool:
         """What has been frozen from the start goes exactly, once, and adds no error."""
@@ -176,7 +184,7 @@ class ActionBudget:
         ]
         self.costs = sorted((cost for cost in costs if cost.bytes), key=lambda cost: -cost.bytes)
         self._credit = min(self._credit + 1 - error / self.max_error, _MOST_CREDIT)
-        self._copies, self.error = copies, error
+        self._copies, self._curvatures, self.error = copies, trial.curvatures, error
         self._fingerprints = {name: layer.fingerprint for name, layer in layers.items()}
 
     def _steer(self, used: float, share_of_aim: float, is_settled: bool, copies: Copies) -> None:

@@ -17,7 +17,7 @@ from edge_pulse.budget.layers import Layer
 # Errors that cancel on the samples, to first order, must not grow without limit: they stop
 # cancelling when the policy or its states move. This share of the mean is added to each diagonal.
 _DAMPING = 0.3
-_WHITENING_DAMPING = 0.2
+_NEW_SHARE = 0.3
 _LEAST_TOTAL, _MOST_TOTAL = 1e-30, 1e30
 
 
@@ -39,9 +39,15 @@ class Curvature:
 
 
 def measure(
-    layers: dict[str, Layer], whole: set[str], probes: Iterable[dict[str, Tensor]]
+    layers: dict[str, Layer],
+    whole: set[str],
+    probes: Iterable[dict[str, Tensor]],
+    earlier: dict[str, Curvature],
 ) -> dict[str, Curvature]:
-    """Return the curvature of each layer that has a gradient; diagonal, unless it is in `whole`."""
+    """Return the curvature of each layer that has a gradient; diagonal, unless it is in `whole`.
+
+    It changes slowly, so a few probes are blended into the `earlier` estimate.
+    """
     kept: defaultdict[str, list[Tensor]] = defaultdict(list)
     sums: dict[str, tuple[Tensor, Tensor]] = {}
     count = 0
@@ -62,23 +68,36 @@ def measure(
     found = {}
     for name, factors in sums.items():
         total = float(factors[0].sum()) / count
-        if _LEAST_TOTAL < total < _MOST_TOTAL:
-            if name in whole:
-                factors = _whole_factors(torch.stack(kept.pop(name)) / total**0.5)
-            found[name] = Curvature(_damped(factors[0], total), _damped(factors[1], 1))
+        if not _LEAST_TOTAL < total < _MOST_TOTAL:
+            continue
+        old = earlier.get(name)
+        shapes = [(side,) * (1 + (name in whole)) for side in layers[name].shape]
+        if old and [old.rows.shape, old.columns.shape] != shapes:
+            old = None
+        if name in whole:
+            factors = _whole_factors(torch.stack(kept.pop(name)) / total**0.5, old)
+        new = Curvature(_damped(factors[0], total), _damped(factors[1], 1))
+        found[name] = _blended(old, new) if old else new
     return found
 
 
-def _whole_factors(gradients: Tensor) -> tuple[Tensor, Tensor]:
+def _whole_factors(gradients: Tensor, old: Curvature | None) -> tuple[Tensor, Tensor]:
     """Estimate each factor with the other's effect taken out.
 
     Otherwise the few strongest directions would decide both, and the error lies in all the rest.
     """
-    if gradients.shape[2] > gradients.shape[1]:  # the first estimate is of the cheaper side
-        return _whole_factors(gradients.mT.contiguous())[::-1]
-    columns = _covariance(gradients)
-    rows = _covariance(_whitening(columns) @ gradients.mT)
-    return rows.cpu(), _covariance(_whitening(rows) @ gradients).cpu()
+    columns = old.columns.to(gradients.device) if old else _damped(_covariance(gradients), 1)
+    new_rows = _covariance(_whitening(columns) @ gradients.mT)
+    rows = old.rows.to(gradients.device) if old else _damped(new_rows, 1)
+    return new_rows.cpu(), _covariance(_whitening(rows) @ gradients).cpu()
+
+
+def _blended(old: Curvature, new: Curvature) -> Curvature:
+    """Sizes blend by their logarithms, so that one wild sample is soon forgotten."""
+    growth = new.mean / old.mean
+    rows = torch.lerp(old.rows.to(new.rows) * growth, new.rows, _NEW_SHARE)
+    columns = torch.lerp(old.columns.to(new.columns), new.columns, _NEW_SHARE)
+    return Curvature(rows * growth ** (_NEW_SHARE - 1), columns)
 
 
 def _covariance(matrices: Tensor) -> Tensor:
@@ -88,8 +107,7 @@ def _covariance(matrices: Tensor) -> Tensor:
 
 def _whitening(covariance: Tensor) -> Tensor:
     identity = torch.eye(len(covariance), device=covariance.device)
-    damped = covariance / covariance.diagonal().mean() + _WHITENING_DAMPING * identity
-    root = torch.linalg.cholesky(damped)
+    root = torch.linalg.cholesky(covariance / covariance.diagonal().mean())
     inverse: Tensor = torch.linalg.solve_triangular(root, identity, upper=False)
     return inverse
 

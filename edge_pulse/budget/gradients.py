@@ -14,14 +14,13 @@ from edge_pulse.budget.samples import Inputs
 
 
 def probe(
-    runner: Runner, tensors: dict[str, Tensor], batches: Iterator[Inputs]
+    runner: Runner, tensors: dict[str, Tensor], batches: Iterator[Inputs], random: torch.Generator
 ) -> Generator[dict[str, Tensor], None, None]:
     """For each batch, yield the gradients that exist of its actions' sum, under random signs.
 
     The square of a gradient along any change of the tensors is, on average, the mean squared
     action error that the change causes.
     """
-    signs = torch.Generator().manual_seed(0)
     buffers = {
         name: tensor.detach().clone().requires_grad_()
         for name, tensor in tensors.items()
@@ -32,14 +31,15 @@ def probe(
         for tensor in tensors.values():
             if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
                 undo.callback(tensor.requires_grad_(True).requires_grad_, False)
-        for seed, batch in enumerate(batches, start=1):
+        for batch in batches:
+            seed = int(torch.randint(2**31, (), generator=random))
             with torch.enable_grad(), _Recording():
                 actions = runner.act(batch, buffers, seed)
             if not actions.requires_grad:
                 return
-            weights = torch.randint(2, actions.shape, generator=signs).to(actions) * 2 - 1
+            signs = torch.randint(2, actions.shape, generator=random).to(actions) * 2 - 1
             found = torch.autograd.grad(
-                actions, list(leaves.values()), weights / actions.numel() ** 0.5, allow_unused=True
+                actions, list(leaves.values()), signs / actions.numel() ** 0.5, allow_unused=True
             )
             yield {name: g for name, g in zip(leaves, found, strict=True) if g is not None}
 

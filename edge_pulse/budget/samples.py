@@ -42,9 +42,8 @@ class Samples:
             picked = picked[order[:MOST_HELD_OUT]]
         return map(self._batch, torch.split(picked, min(rows, self._most_rows)))
 
-    def fitted(self, count: int, rows: int) -> Iterator[Inputs]:
+    def fitted(self, count: int, rows: int, generator: torch.Generator) -> Iterator[Inputs]:
         """Yield `count` batches, of which every second is scrambled."""
-        generator = torch.Generator().manual_seed(0)
         rows = min(rows, self._most_rows, self._boundary)
         order = torch.randperm(self._boundary, generator=generator)
         for number in range(count):

@@ -20,20 +20,24 @@ MOST_EXACT_IDLE_VALUES = 256  # such as a log_std, which only an exploring robot
 _MOST_SEARCHED_WEIGHTS = 2**22
 _MOST_SEARCHED_SIDE = 4096
 _MOST_SMALL_LAYER_WEIGHTS, _MOST_SMALL_LAYER_SIDE = 2**17, 512
-_FITTED_ROWS = 1024
-_PROBE_WEIGHTS = 2**24  # probes times weights, so that a smaller policy gets more of them
-_LEAST_PROBES, _MOST_PROBES = 32, 96
-_LARGE_PROBES, _LARGE_PROBE_VALUES = 8, 2**15
+_PROBES, _PROBE_ROWS = 20, 48
+_LARGE_PROBES, _LEAST_PROBE_ROWS, _LARGE_PROBE_VALUES = 4, 4, 2**15
+_FIRST_PROBES = 2  # times as many, when there is no earlier estimate
 _HELD_OUT_ROWS, _LARGE_HELD_OUT_ROWS = 256, 32  # in one batch
 _NUDGE_PER_RMS = 1 / 64
 
 
 class Trial:
-    def __init__(self, runner: Runner, samples: Samples, layers: dict[str, Layer]) -> None:
-        """`layers` are those that may be rounded."""
+    def __init__(
+        self,
+        runner: Runner,
+        samples: Samples,
+        layers: dict[str, Layer],
+        earlier: dict[str, Curvature],
+    ) -> None:
+        """`layers` are those that may be rounded, and `earlier` the last trial's curvatures."""
         self._runner, self._samples, self._layers = runner, samples, layers
-        self._weights = max(sum(layer.size for layer in layers.values()), 1)
-        self._is_large = self._weights > _MOST_SEARCHED_WEIGHTS
+        self._is_large = sum(layer.size for layer in layers.values()) > _MOST_SEARCHED_WEIGHTS
         self.reference = self._actions({})
         if not self.reference.isfinite().all():
             raise EdgePulseError(
@@ -41,7 +45,7 @@ class Trial:
                 "normaliser"
             )
         self.gradient_problem: str | None = None
-        self.curvatures = self._from_gradients() if layers else {}
+        self.curvatures = self._from_gradients(earlier) if layers else {}
         rest = {
             name: layer
             for name, layer in layers.items()
@@ -76,17 +80,19 @@ class Trial:
         actions = [self._runner.act(batch, weights, -n) for n, batch in enumerate(batches)]
         return torch.cat([each.flatten().cpu() for each in actions]).double()
 
-    def _from_gradients(self) -> dict[str, Curvature]:
+    def _from_gradients(self, earlier: dict[str, Curvature]) -> dict[str, Curvature]:
+        count, rows = _PROBES, _PROBE_ROWS
         if self._is_large:
-            count = _LARGE_PROBES
-            rows = min(max(_LARGE_PROBE_VALUES // self._samples.values_per_row, 4), 32)
-        else:
-            count = min(max(_PROBE_WEIGHTS // self._weights, _LEAST_PROBES), _MOST_PROBES)
-            rows = _FITTED_ROWS // count
+            affordable = _LARGE_PROBE_VALUES // self._samples.values_per_row
+            count, rows = _LARGE_PROBES, min(max(affordable, _LEAST_PROBE_ROWS), rows)
+        # New probes for new weights, even on the same observations, and yet the same in every run.
+        seed = sum(int(layer.fingerprint[:8], 16) for layer in self._layers.values())
+        random = torch.Generator().manual_seed(seed)
+        batches = self._samples.fitted(count if earlier else _FIRST_PROBES * count, rows, random)
         tensors = {k: t for layer in self._layers.values() for k, t in layer.tensors.items()}
-        probes = gradients.probe(self._runner, tensors, self._samples.fitted(count, rows))
+        probes = gradients.probe(self._runner, tensors, batches, random)
         try:
-            return curvature.measure(self._layers, self._searched(), probes)
+            return curvature.measure(self._layers, self._searched(), probes, earlier)
         except (RuntimeError, EdgePulseError) as error:  # it has just run without gradients
             self.gradient_problem = str(error.__cause__ or error).partition("\n")[0]
             return {}
