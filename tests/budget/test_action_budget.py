@@ -9,28 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 from edge_pulse import EdgePulseError, encode_patch
 from edge_pulse.budget import ActionBudget
+from support.budgets import drift, error_on, follow, mlp, raw_bytes, states
 from support.paths import GOLDEN_FILES
-
-GOLDEN = GOLDEN_FILES / "budget-v1.pt"
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    yield
-    torch.set_num_threads(threads)
-
-
-def mlp(width=64):
-    return nn.Sequential(
-        nn.Linear(8, width), nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 3)
-    )
-
-
-def states(count=512):
-    return torch.randn(count, 8)
 
 
 class Camera(nn.Module):
@@ -58,37 +38,6 @@ class Camera(nn.Module):
 def views(count=256):
     image = torch.randint(256, (count, 3, 9, 9), dtype=torch.uint8)
     return {"image": image, "joints": torch.randn(count, 2, 5)}
-
-
-def drift(policy, rate):
-    with torch.no_grad():
-        for parameter in policy.parameters():
-            if parameter.requires_grad:
-                parameter += rate * torch.randn_like(parameter)
-
-
-def error_on(observations, policy, weights):
-    trained, shipped = copy.deepcopy(policy).eval(), copy.deepcopy(policy).eval()
-    shipped.load_state_dict(weights)
-    with torch.no_grad():
-        difference = shipped(observations).double() - trained(observations).double()
-    return float(difference.square().mean().sqrt())
-
-
-def follow(budget, policy, rates, sample=states, shipped=None):
-    """Return each release's bytes, its error on fresh states, and the last release."""
-    sizes, errors, shipped = [], [], shipped or {}
-    for rate in rates:
-        drift(policy, rate)
-        weights = budget(policy, sample())
-        sizes.append(len(encode_patch(shipped, weights)))
-        errors.append(error_on(sample(), policy, weights))
-        shipped = weights
-    return np.array(sizes), np.array(errors), shipped
-
-
-def raw_bytes(policy):
-    return sum(tensor.nbytes for tensor in policy.state_dict().values())
 
 
 def test_it_keeps_the_error_at_a_small_share_of_the_bytes():
@@ -134,7 +83,7 @@ def test_an_impossible_budget_tightens_down_to_exact():
         assert budget.error == 0
 
 
-def test_convolutions_are_rounded_and_all_else_stays_exact():
+def test_all_that_trains_and_acts_is_rounded():
     policy = Camera()
     _, errors, weights = follow(ActionBudget(0.01), policy, [1e-3] * 8, views)
     assert 0 < errors.mean() <= 0.01
@@ -143,7 +92,8 @@ def test_convolutions_are_rounded_and_all_else_stays_exact():
         (k, v.dtype, v.shape) for k, v in state.items()
     ]
     rounded = {k.rpartition(".")[0] for k in state if not torch.equal(weights[k], state[k])}
-    assert rounded == {"encoder.0", "encoder.3", "encoder.4", "history", "head.0", "head.3"}
+    assert rounded == {name.rpartition(".")[0] for name in state} - {"critic"}
+    assert torch.equal(weights["encoder.1.running_var"], state["encoder.1.running_var"])
 
 
 def test_the_trainer_is_left_as_it_was():
@@ -312,9 +262,9 @@ def test_the_price_recovers_after_wild_observations():
 
 
 def test_a_policy_that_cannot_be_rounded_is_reported_once(caplog):
-    budget = ActionBudget(0.01)
+    budget = ActionBudget(1e-12)
     for _ in range(2):
-        budget(nn.LayerNorm(8), states())
+        budget(mlp(), states())
     assert caplog.text.count("rounded nothing") == 1
 
 
@@ -331,12 +281,16 @@ def test_a_restart_from_saved_state_goes_on_exactly_as_before():
     assert all(torch.equal(expected[name], found[name]) for name in expected)
 
 
-def test_a_format_1_state_loads():
-    golden, policy, budget = torch.load(GOLDEN, weights_only=True), mlp(16), ActionBudget(0.01)
+@pytest.mark.parametrize("file", ["budget-v1.pt", "budget-v2.pt"])
+def test_a_saved_state_of_each_format_loads(file):
+    golden = torch.load(GOLDEN_FILES / file, weights_only=True)
+    policy, budget = mlp(16), ActionBudget(0.01)
     policy.load_state_dict(golden["policy"])
     budget.load_state_dict(golden["budget"])
     weights = budget(policy, golden["observations"])
     assert all(torch.equal(weights[name], golden["published"][name]) for name in weights)
+    sizes, _, _ = follow(budget, policy, [1e-4], shipped=weights)
+    assert sizes[0] < len(encode_patch({}, weights)) / 2
 
 
 def test_a_state_for_another_network_starts_afresh():
@@ -346,9 +300,9 @@ def test_a_state_for_another_network_starts_afresh():
     assert errors.max() <= 0.02
 
 
-class Pair(nn.Linear):
+class Parts(nn.Linear):
     def forward(self, observations):
-        return super().forward(observations), None
+        return {"mean": super().forward(observations), "value": None}
 
 
 def diverged():
@@ -368,7 +322,7 @@ def diverged():
         (mlp(), "text", "tensor or an array"),
         (mlp(), torch.randn(100, 5), "failed on the observations"),
         (mlp().state_dict(), states(), "torch module"),
-        (Pair(8, 2), states(), "returns tuple"),
+        (Parts(8, 2), states(), r"returns \['mean', 'value'\].*`act`"),
         (diverged(), states(), "'2.weight' holds a NaN"),
     ],
 )
@@ -385,7 +339,7 @@ def test_a_bad_budget_is_explained(max_error):
         ActionBudget(max_error)
 
 
-@pytest.mark.parametrize(("state", "complaint"), [({}, "no state"), ({"format": 2}, "upgrade")])
+@pytest.mark.parametrize(("state", "complaint"), [({}, "no state"), ({"format": 3}, "upgrade")])
 def test_a_bad_state_is_explained(state, complaint):
     with pytest.raises(EdgePulseError, match=complaint):
         ActionBudget(0.01).load_state_dict(state)
