@@ -139,9 +139,13 @@ class ActionBudget:
         if layer.is_kept_exact or not (name in self._copies or layer.is_trainable or has_changed):
             return False
         extremes = [float(x) for t in layer.tensors.values() for x in torch.aminmax(t.detach())]
-        if any(map(math.isnan, extremes)):
-            raise EdgePulseError(f"the layer of {name!r} holds a NaN; training has diverged")
-        return all(map(math.isfinite, extremes))
+        is_finite = all(map(math.isfinite, extremes))
+        # A mask, a bound or a statistic may be so on purpose.
+        if not is_finite and not layer.is_buffer and layer.first.ndim > 1:
+            raise EdgePulseError(
+                f"the layer of {name!r} holds a NaN or an infinity; training has diverged"
+            )
+        return is_finite
 
     def _fit(self, layers: dict[str, Layer], trial: Trial) -> None:
         aim = (_AIM - _DOUBT / math.sqrt(len(trial.reference))) * self.max_error
@@ -208,10 +212,11 @@ class ActionBudget:
                 f"the action budget lacks the policy's gradient ({trial.gradient_problem}), so "
                 "patches will be several times larger; pass a differentiable function as `act`"
             )
-        if not self._copies and (trial.rounded or not layers):
+        if not self._copies and (trial.rounded or trial.is_blind or not layers):
             warnings["budget_exact"] = (
                 "the action budget rounded nothing, so this release is exact; if that goes on, "
-                "max_error is too small, or the policy draws noise outside torch"
+                "max_error is too small, the policy draws noise outside torch, or the actions do "
+                "not depend on its trained tensors"
             )
         whole = sum(t.nbytes for layer in layers.values() for t in layer.tensors.values())
         is_poor = POOR_SAVING * sum(cost.bytes for cost in self.costs) > whole

@@ -21,7 +21,8 @@ class Cost:
 def cost_of(name: str, layer: Layer, old: GridCopy | None, new: GridCopy | None) -> Cost:
     """For a layer that has changed, or whose copy has."""
     if new is None:
-        why = "keep_exact names it" if layer.is_kept_exact else "rounding it would not do"
+        kept = "keep_exact names it, or another tensor shares its memory"
+        why = kept if layer.is_kept_exact else "rounding it would not do"
         size = sum(tensor.nbytes for tensor in layer.tensors.values())
         return Cost(name, round(_EXACT_SHARE * size), f"it is sent exactly, since {why}")
     if old is None:

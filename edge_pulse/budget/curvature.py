@@ -106,7 +106,7 @@ def _covariance(matrices: Tensor) -> Tensor:
 
 
 def _whitening(covariance: Tensor) -> Tensor:
-    identity = torch.eye(len(covariance), device=covariance.device)
+    identity = torch.eye(len(covariance), dtype=covariance.dtype, device=covariance.device)
     root = torch.linalg.cholesky(covariance / covariance.diagonal().mean())
     inverse: Tensor = torch.linalg.solve_triangular(root, identity, upper=False)
     return inverse

@@ -31,6 +31,9 @@ def probe(
         for tensor in tensors.values():
             if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
                 undo.callback(tensor.requires_grad_(True).requires_grad_, False)
+            if hooks := tensor._backward_hooks:  # the trainer's, which may log or mask gradients
+                undo.callback(hooks.update, dict(hooks))
+                hooks.clear()
         for batch in batches:
             seed = int(torch.randint(2**31, (), generator=random))
             with torch.enable_grad(), _Recording():

@@ -9,6 +9,7 @@ from blake3 import blake3
 from torch import Tensor, nn
 
 from edge_pulse.bundle.precision import matches
+from edge_pulse.errors import EdgePulseError
 
 
 @dataclass
@@ -70,13 +71,17 @@ class Layer:
 def find_layers(policy: nn.Module, keep_exact: tuple[str, ...]) -> dict[str, Layer]:
     """Return the layers by their first tensor's name. A shared tensor is in one of them."""
     state = policy.state_dict(keep_vars=True)
-    published = {id(tensor) for tensor in state.values()}
-    exact = {id(tensor) for name, tensor in state.items() if matches(name, keep_exact)}
+    for name, tensor in state.items():
+        if isinstance(tensor, Tensor) and (nn.parameter.is_lazy(tensor) or tensor.is_meta):
+            raise EdgePulseError(f"{name!r} has no values yet; load or run the policy first")
+    published = {id(t) for t in state.values() if getattr(t, "layout", None) == torch.strided}
     tensors = {
         name: tensor
         for name, tensor in (*policy.named_parameters(), *policy.named_buffers())
         if id(tensor) in published and tensor.is_floating_point() and tensor.numel()
     }
+    exact = {id(tensor) for name, tensor in state.items() if matches(name, keep_exact)}
+    exact |= _overlapping(tensors.values())
     rounded = {name: tensor for name, tensor in tensors.items() if id(tensor) not in exact}
     biases = {name: bias for name in rounded if (bias := _bias_of(name, rounded))}
     joined = set(biases.values())
@@ -87,6 +92,17 @@ def find_layers(policy: nn.Module, keep_exact: tuple[str, ...]) -> dict[str, Lay
         for name in tensors
         if name not in joined
     }
+
+
+def _overlapping(tensors: Iterable[Tensor]) -> set[int]:
+    """A robot would load these over one another, and so run weights that were never measured."""
+    found: set[int] = set()
+    end, last = 0, 0
+    for tensor in sorted(filter(Tensor.data_ptr, tensors), key=Tensor.data_ptr):
+        if tensor.data_ptr() < end:
+            found |= {last, id(tensor)}
+        end, last = max((end, last), (tensor.data_ptr() + tensor.nbytes, id(tensor)))
+    return found
 
 
 def _bias_of(name: str, tensors: dict[str, Tensor]) -> str | None:

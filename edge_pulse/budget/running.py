@@ -3,9 +3,9 @@
 import copy
 import inspect
 import sys
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ from edge_pulse.errors import EdgePulseError
 _PARALLEL_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _ACTION_KEYS = ("action", "actions")
 _RESETS = ("reset_memory", "reset")
+_CONTAINERS = (list, deque, dict, OrderedDict, defaultdict)
+_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 @contextmanager
@@ -31,6 +33,10 @@ def deployed(policy: nn.Module) -> Iterator[None]:
             if isinstance(module, _PARALLEL_WRAPPERS):  # its forward would wait for other ranks
                 vars(module)["forward"] = module.module.__call__
                 undo.callback(vars(module).pop, "forward")
+        # Autocast's cache would hand a copy the casts of the policy's own weights.
+        for kind in "cpu", "cuda":
+            if torch.is_autocast_enabled(kind):
+                undo.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))
         if "torch._dynamo" in sys.modules:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         if any("weight_hh" in name for name, _ in policy.named_parameters()):
@@ -65,18 +71,28 @@ class Runner:
 
     def _over_steps(self, sequences: Inputs) -> Tensor:
         """Each call starts from no memory, so a copy's error feeds back through its own state."""
-        if reset := next((name for name in _RESETS if hasattr(self.policy, name)), None):
-            self._call(getattr(self.policy, reset))
+        inner = _unwrapped(self.policy)
+        if reset := next((name for name in _RESETS if hasattr(inner, name)), None):
+            self._call(getattr(inner, reset))
         lengths: list[int] = []
         mapped(lambda part: lengths.append(part.shape[1]), sequences)
-        takes_state = _takes(self.function or self.policy.forward, len(sequences) + 1)
-        actions, state = [], None
+        function = self.function or inner.forward
+        takes_state = _takes(function, len(sequences) + 1)
+        # If it keeps its own state, a further argument is rather a flag such as `deterministic`.
+        is_optional = _takes(function, len(sequences))
+        state = [None] if takes_state and not (reset and is_optional) else []
+        actions = []
         for step in range(lengths[0]):
             inputs = mapped(lambda part: part[:, step], sequences)  # noqa: B023
-            output = self._call(self.function or self.policy, *inputs, *[state][:takes_state])
+            output = self._call(self.function or self.policy, *inputs, *state)
             actions.append(_actions_in(output))
-            if isinstance(output, tuple | list):
-                state = output[-1]
+            if takes_state and isinstance(output, tuple | list):
+                state = [output[-1]]
+            elif takes_state and not reset:
+                raise EdgePulseError(
+                    "the recurrent policy returns no state, and has no `reset` method; pass as "
+                    "`act` a function that returns (actions, state)"
+                )
         return torch.stack(actions, dim=1)
 
     def _call(self, function: Callable[..., Any], *inputs: Any) -> Any:
@@ -90,9 +106,16 @@ class Runner:
             ) from error
 
 
+def _unwrapped(policy: nn.Module) -> nn.Module:
+    if isinstance(policy, _PARALLEL_WRAPPERS):
+        return _unwrapped(policy.module)
+    return _unwrapped(policy.get_submodule("_orig_mod")) if hasattr(policy, "_orig_mod") else policy
+
+
 def _takes(function: Callable[..., Any], count: int) -> bool:
     if schema := getattr(function, "schema", None):  # TorchScript
-        return len(schema.arguments) > count
+        needed = sum(not each.has_default_value() for each in schema.arguments)
+        return needed <= 1 + count <= len(schema.arguments)
     try:
         inspect.signature(function).bind(*[None] * count)
     except TypeError:
@@ -104,7 +127,8 @@ def _actions_in(output: Any) -> Tensor:
     if isinstance(output, tuple | list) and output:
         return _actions_in(output[0])
     if isinstance(output, torch.distributions.Distribution):
-        return _actions_in(output.probs if hasattr(output, "probs") else output.mean)
+        with suppress(NotImplementedError):  # a squashed one has no mean
+            return _actions_in(output.probs if hasattr(output, "probs") else output.mean)
     if not isinstance(output, Tensor) and hasattr(output, "keys"):
         keys = list(output.keys())
         if named := [key for key in keys if key in _ACTION_KEYS or len(keys) == 1]:
@@ -136,17 +160,44 @@ def _substituted(policy: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[N
             if isinstance(own[name], nn.Parameter):
                 undo.callback(setattr, own[name], "data", own[name].data)
                 own[name].data = tensor
+        copies: dict[int, Any] = {}
         for module in policy.modules():
-            attributes = vars(module)
-            undo.callback(_restore, attributes, dict(attributes))
-            for name, value in attributes.items():
-                if isinstance(value, deque):
-                    attributes[name] = copy.copy(value)
+            undo.callback(_restore_buffers, module, dict(module._buffers.items()))
             for name, buffer in list(module._buffers.items()):
-                if buffer is not None:
-                    undo.callback(setattr, module, name, buffer)
-                    setattr(module, name, by_identity.get(id(buffer), buffer).clone())
+                module._buffers[name] = _copied(buffer, by_identity, copies)
+            # Such as the object that averages ACT's action chunks.
+            helpers = [x for x in vars(module).values() if _remembers(x)]
+            for attributes in map(vars, (module, *helpers)):
+                undo.callback(_restore, attributes, dict(attributes))
+                for name in attributes.keys() - _TORCH_ATTRIBUTES:
+                    attributes[name] = _copied(attributes[name], by_identity, copies)
         yield
+
+
+def _remembers(value: Any) -> bool:
+    return hasattr(type(value), "reset") and hasattr(value, "__dict__")
+
+
+def _copied(value: Any, weights: Mapping[int, Tensor], copies: dict[int, Any]) -> Any:
+    """Copy tensors and the containers that hold them. What was shared stays shared."""
+    if id(value) in copies or isinstance(value, nn.Parameter):
+        return copies.get(id(value), value)
+    if isinstance(value, Tensor):
+        copies[id(value)] = weights.get(id(value), value).clone()
+    elif type(value) is tuple:
+        return tuple(_copied(part, weights, copies) for part in value)
+    elif type(value) in _CONTAINERS:
+        new = copies[id(value)] = copy.copy(value)
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            new[key] = _copied(part, weights, copies)
+    return copies.get(id(value), value)
+
+
+def _restore_buffers(module: nn.Module, saved: dict[str, Tensor | None]) -> None:
+    for name in set(module._buffers.keys()) - saved.keys():
+        del module._buffers[name]
+    for name, buffer in saved.items():  # TorchScript's have no `update`
+        module._buffers[name] = buffer
 
 
 def _restore(attributes: dict[str, Any], saved: dict[str, Any]) -> None:

@@ -28,8 +28,9 @@ class Samples:
         self._inputs: Inputs = checked if is_several else (checked,)
         self._device, self._are_sequences = like.device, are_sequences
         parts: list[Tensor] = []
-        mapped(parts.append, self._inputs)
-        self._count = _count_of(parts, are_sequences)
+        texts: list[list[str]] = []
+        mapped(parts.append, self._inputs, texts.append)
+        self._count = _count_of(parts, texts, are_sequences)
         self._boundary = self._count - self._count // 4
         self.values_per_row = max(sum(part[0].numel() for part in parts), 1)
         self._most_rows = max(_MOST_BATCH_VALUES // self.values_per_row, 1)
@@ -79,8 +80,8 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(x, str) for x in value)
 
 
-def _count_of(parts: list[Tensor], are_sequences: bool) -> int:
-    counts = sorted({len(part) for part in parts}) or [0]
+def _count_of(parts: list[Tensor], texts: list[list[str]], are_sequences: bool) -> int:
+    counts = sorted({*map(len, parts), *map(len, texts)}) or [0]
     if len(counts) > 1:
         raise EdgePulseError(f"the observations' entries have {counts} rows; give each the same")
     if not are_sequences:

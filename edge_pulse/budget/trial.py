@@ -25,6 +25,7 @@ _LARGE_PROBES, _LEAST_PROBE_ROWS, _LARGE_PROBE_VALUES = 4, 4, 2**15
 _FIRST_PROBES = 2  # times as many, when there is no earlier estimate
 _HELD_OUT_ROWS, _LARGE_HELD_OUT_ROWS = 256, 32  # in one batch
 _NUDGE_PER_RMS = 1 / 64
+_NOISE_PER_RMS = 1e-5  # of the actions; a GPU need not give the same ones twice
 
 
 class Trial:
@@ -52,7 +53,11 @@ class Trial:
             if name not in self.curvatures and layer.size > MOST_EXACT_IDLE_VALUES
         }
         self.curvatures |= self._from_nudges(rest)
-        self.rounded = [name for name in layers if name in self.curvatures or name in rest]
+        # Then `act` may run another copy of the policy, and an error of 0 would mean nothing.
+        self.is_blind = bool(rest) and not self.curvatures
+        self.rounded = [
+            n for n in layers if n in self.curvatures or (n in rest and self.curvatures)
+        ]
 
     def follow(self, name: str, copy: GridCopy | None, price: float) -> GridCopy | None:
         """Return a layer's next copy, or None if it is better sent exactly."""
@@ -120,7 +125,7 @@ class Trial:
             signs = torch.randint(2, matrix.shape, generator=generator, dtype=torch.int8) * 2 - 1
             nudged[name] = GridCopy(matrix.add(signs.to(matrix.device), alpha=sizes[name]), 1.0)
         error = self.error_of(nudged)
-        if error == 0:
+        if error <= _NOISE_PER_RMS * float(self.reference.square().mean().sqrt()):
             return {}
         self.gradient_problem = self.gradient_problem or f"none reaches {next(iter(layers))!r}"
         each = (error if math.isfinite(error) else 1.0) ** 2 / sum(x.size for x in layers.values())
