@@ -1,17 +1,16 @@
 """Runs a release's ONNX file in ONNX Runtime, and carries its recurrent state between steps."""
 
-import math
 import posixpath
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from edge_pulse import Release
+from edge_pulse.bundle.onnx_signature import open_session, signature_of
 from edge_pulse.bundle.policy import onnx_file
 from edge_pulse.containers.protobuf import parts
 from edge_pulse.containers.spans import MalformedError
@@ -21,16 +20,6 @@ from edge_pulse_device.observations import observation_vector
 from edge_pulse_device.robot import Vector
 from edge_pulse_device.state import State, fitted
 from edge_pulse_device.timed_calls import when_given_up
-
-MAX_INPUT_VALUES = 2**24
-
-_DTYPES = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(float16)": np.float16}
-_DIRECTION_WORDS = {"in", "input", "prev", "previous", "out", "output", "next", "new"}
-_TORCH_STATES = {"h0": "h", "hn": "h", "c0": "c", "cn": "c"}
-_ACTION_NAMES = ("action", "actions", "continuous_actions")
-# ML-Agents gives the plain name to a sampled action.
-_DETERMINISTIC_NAMES = tuple(f"deterministic_{name}" for name in _ACTION_NAMES)
-_FATAL_ONLY = 4  # its errors are raised too, and become the reason
 
 # From onnx.proto: for each message, the numbers of the fields that can lead to a tensor.
 _PATHS = {
@@ -53,16 +42,11 @@ class OnnxPolicy:
         require_extra("onnx", "onnxruntime")
         try:
             self._session = _open_session(self._name, release.files)
-            inputs = {value.name: value for value in self._session.get_inputs()}
-            outputs = [value.name for value in self._session.get_outputs()]
-            pairs = _state_pairs(list(inputs), outputs)
-            self._input = _observation_name([name for name in inputs if name not in pairs])
-            self._blank = _zeros(inputs[self._input])
-            self._first_state = {name: _zeros(inputs[name]) for name in pairs}
-            action = self._action_name(outputs, pairs.values(), action_output)
-            self._outputs = [action, *pairs.values()]
+            inputs, self._outputs = signature_of(self._session, action_output, self._run)
         except EdgePulseError as error:
             raise EdgePulseError(f"cannot run {self._name}: {error}") from error
+        (self._input, self._blank), *state = inputs.items()
+        self._first_state = dict(state)
         self.observation_size = self._blank.size
         self.reset()
         # The second step shows that the state which comes out fits back in.
@@ -86,67 +70,30 @@ class OnnxPolicy:
     def __call__(self, observation: ArrayLike) -> Vector:
         """The action for one observation, as a new array."""
         x = observation_vector(observation, self.observation_size, self._blank.dtype)
+        inputs = {self._input: x.reshape(self._blank.shape), **self._state}
+        action: Vector
         with np.errstate(over="ignore"):
-            action, state = self._run(self._outputs, x.reshape(self._blank.shape), self._state)
+            action, *state = self._run(self._outputs, inputs)
         self._state = dict(zip(self._state, state, strict=True))
         return action
 
-    def _run(
-        self, outputs: list[str], observation: NDArray[Any], state: Mapping[str, Any]
-    ) -> tuple[Vector, list[Any]]:
+    def _run(self, outputs: list[str], inputs: Mapping[str, Any]) -> list[Any]:
         """The first output as a vector, and the others as they are."""
         import onnxruntime
 
         options = onnxruntime.RunOptions()  # this call's own, since the policy may be tried again
         when_given_up(lambda: setattr(options, "terminate", True))
-        inputs = {self._input: observation, **state}
         try:
             first, *others = self._session.run(outputs, inputs, options)
-            return np.array(first, dtype=np.float32).reshape(-1), others
+            return [np.array(first, dtype=np.float32).reshape(-1), *others]
         except Exception as error:  # its errors share no narrower base
             raise EdgePulseError(f"ONNX Runtime failed on {self._name}: {error}") from error
 
-    def _action_name(self, names: list[str], states: Collection[str], given: str | None) -> str:
-        """The action may be state as well, when it feeds an input such as prev_action."""
-        if given is not None:
-            if given not in names:
-                raise EdgePulseError(
-                    f"it has no output {given!r}; name one of {', '.join(names)} as the action"
-                )
-            return given
-        chosen = (
-            [name for name in names if name.lower() in _DETERMINISTIC_NAMES]
-            or [name for name in names if name.lower() in _ACTION_NAMES]
-            or [name for name in names if name not in states]
-        )
-        if len(chosen) > 1:
-            # A value or a log-probability is one number. Exports may leave shapes open, so run it.
-            sizes = {n: self._run([n], self._blank, self._first_state)[0].size for n in chosen}
-            chosen = [name for name in chosen if sizes[name] > 1]
-        if len(chosen) != 1:
-            raise EdgePulseError(
-                f"nothing says which of its outputs ({', '.join(names)}) is the action; "
-                "publish it with --action-output NAME, or export it with one named 'actions'"
-            )
-        return chosen[0]
-
 
 def _open_session(name: str, files: Mapping[str, bytes]) -> Any:
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    # Worker threads spin between ticks, and can be a whole time slice late.
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
-    options.log_severity_level = _FATAL_ONLY
-    data = _external_data(name, files)
-
-    def load(model: bytes | Path) -> Any:
-        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
+    if not (data := _external_data(name, files)):
+        return open_session(files[name])
     try:
-        if not data:
-            return load(files[name])
         # Given bytes, it would look for external data in the working directory.
         with TemporaryDirectory(prefix="edge-pulse-") as folder:
             model = PurePosixPath(name).name
@@ -154,13 +101,11 @@ def _open_session(name: str, files: Mapping[str, bytes]) -> Any:
                 path = Path(folder, location)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content)
-            return load(Path(folder, model))
+            return open_session(Path(folder, model))
     except OSError as error:
         raise EdgePulseError(
             f"its external data cannot be staged ({error}); point TMPDIR at a folder with room"
         ) from error
-    except Exception as error:
-        raise EdgePulseError(f"ONNX Runtime {onnxruntime.__version__} says: {error}") from error
 
 
 def _external_data(name: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -175,46 +120,6 @@ def _external_data(name: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
             )
         data[location] = files[path]
     return data
-
-
-def _state_pairs(inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, str]:
-    """The output that feeds each state input, as h_out feeds h_in and next_state feeds state."""
-    pairs: dict[str, str] = {}
-    for name in inputs if len(inputs) > 1 else ():
-        matches = [output for output in outputs if _state_key(output) == _state_key(name)]
-        # Names such as input_1 and output_1 give a position, and say nothing of what they hold.
-        if len(matches) == 1 and not re.fullmatch(r"\d*", _state_key(name)):
-            pairs[name] = matches[0]
-    return pairs
-
-
-def _state_key(name: str) -> str:
-    words = (word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", name))
-    key = "".join(word for word in words if word not in _DIRECTION_WORDS)
-    return _TORCH_STATES.get(key, key)
-
-
-def _observation_name(names: Sequence[str]) -> str:
-    if len(names) != 1:
-        raise EdgePulseError(
-            f"it has {len(names)} inputs that no output feeds ({', '.join(names)}); export it "
-            "with one observation, and with its state in pairs such as h_in and h_out"
-        )
-    return names[0]
-
-
-def _zeros(value: Any) -> NDArray[Any]:
-    """A batch of one for an input, in which every open axis but the last has length 1."""
-    if value.type not in _DTYPES:
-        raise EdgePulseError(f"its input {value.name!r} is a {value.type}; export it with floats")
-    shape = [size if isinstance(size, int) else 1 for size in value.shape]
-    is_open = bool(shape) and not isinstance(value.shape[-1], int)
-    if is_open or not 0 < math.prod(shape) <= MAX_INPUT_VALUES:
-        raise EdgePulseError(
-            f"its input {value.name!r} has shape {value.shape}; export it with a fixed last axis "
-            f"and 1 to {MAX_INPUT_VALUES} values"
-        )
-    return np.zeros(shape, _DTYPES[value.type])
 
 
 def external_locations(model: bytes) -> set[str]:

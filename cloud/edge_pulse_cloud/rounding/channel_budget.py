@@ -27,7 +27,7 @@ from edge_pulse.events import emit
 from edge_pulse.names import escaped
 from edge_pulse_cloud.checkpoints import Checkpoint
 from edge_pulse_cloud.rounding.checkpoint_budget import CheckpointBudget, Progress, Rounded
-from edge_pulse_cloud.rounding.observations import Sample, uploaded
+from edge_pulse_cloud.rounding.observations import UPLOAD_WAIT_S, Sample, uploaded
 
 LOCK_WAIT_S = 600.0
 _LOOK_S = 0.05
@@ -52,8 +52,8 @@ class ChannelBudget:
     def __init__(
         self, budget: CheckpointBudget, sample: Sample | None, fleet_folder: Path, channel: str
     ) -> None:
-        self._budget, self._sample = budget, sample or uploaded(fleet_folder, channel)
-        self._channel = channel
+        self._budget, self._sample = budget, sample
+        self._fleet_folder, self._channel = fleet_folder, channel
         self._folder = fleet_folder / "budgets" / escaped(channel)
         self._disk = FolderDisk(self._folder)
 
@@ -64,7 +64,7 @@ class ChannelBudget:
     def publish(
         self, publisher: Publisher, checkpoint: Checkpoint, wait_s: float = LOCK_WAIT_S
     ) -> Outcome:
-        """`wait_s` is for another process that is publishing under this channel's budget."""
+        """`wait_s` is for another process under this budget, and limits the wait for uploads."""
         with self._locked(wait_s):
             newest = None
             with suppress(StoreError):  # damaged history must not stop new releases
@@ -73,7 +73,8 @@ class ChannelBudget:
             if (pending := self._load(_PENDING)) and pending.release == mark:
                 self._commit()  # a crash came just after its release
             saved = self._load_state()
-            rounded = self._round(checkpoint, saved)
+            # Without a release, no robot has seen anything yet.
+            rounded = self._round(checkpoint, saved, min(wait_s, UPLOAD_WAIT_S) if newest else 0)
             self._save_pending(_Saved(1, _mark_of(rounded.checkpoint), rounded.progress))
             receipt = rounded.checkpoint.publish_to(publisher)
             with suppress(OSError):  # the release is out, and the next one finds what is pending
@@ -88,8 +89,9 @@ class ChannelBudget:
             advice = rounded.advice(receipt.patch_bytes) if newest else []
         return Outcome(receipt, rounded.error, advice)
 
-    def _round(self, checkpoint: Checkpoint, saved: _Saved | None) -> Rounded:
-        rounded = self._budget.round(checkpoint, self._sample, saved.progress if saved else None)
+    def _round(self, checkpoint: Checkpoint, saved: _Saved | None, wait_s: float = 0) -> Rounded:
+        sample = self._sample or uploaded(self._fleet_folder, self._channel, wait_s)
+        rounded = self._budget.round(checkpoint, sample, saved.progress if saved else None)
         if rounded.restart:
             _report_restart(rounded.restart)
         return rounded

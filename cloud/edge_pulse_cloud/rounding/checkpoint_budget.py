@@ -1,6 +1,6 @@
 """Rounds one checkpoint after another under an action budget."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,8 +8,10 @@ import msgspec
 
 from edge_pulse.budget import ActionBudget
 from edge_pulse.budget.costs import POOR_SAVING
+from edge_pulse.bundle.precision import matches
 from edge_pulse.bundle.release import ACTION_ERROR, recorded_error
 from edge_pulse.errors import EdgePulseError
+from edge_pulse.names import some_names
 from edge_pulse_cloud.checkpoints import Checkpoint
 from edge_pulse_cloud.rounding import probes
 from edge_pulse_cloud.rounding.models import model_of, with_weights
@@ -17,6 +19,7 @@ from edge_pulse_cloud.rounding.observations import Sample
 from edge_pulse_cloud.rounding.steps import StepsModel
 
 _MOST_COSTS = 5
+_MOST_NAMES = 40
 
 
 class Progress(msgspec.Struct, frozen=True):
@@ -57,8 +60,9 @@ class CheckpointBudget:
         """`before` is the last result's progress, with which this one is a small patch from it."""
         model = model_of(checkpoint)
         probes.require_passing(checkpoint, model)
-        observations = sample.arranged(tuple(model.observation_shape), model.is_recurrent)
         shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+        self._require_matches({*shapes, *checkpoint.weights})
+        observations = sample.arranged(tuple(model.observation_shape), model.is_recurrent)
         exact = [*self.keep_exact, *(model.exact if isinstance(model, StepsModel) else ())]
         budget = ActionBudget(self.max_error, keep_exact=exact)
         restart = self._resume(budget, before, shapes) if before else ""
@@ -75,6 +79,15 @@ class CheckpointBudget:
             ],
             restart,
         )
+
+    def _require_matches(self, names: Collection[str]) -> None:
+        """An ONNX file's own names may not be ours, and the tensor would be rounded unnoticed."""
+        for pattern in self.keep_exact:
+            if not any(matches(name, (pattern,)) for name in names):
+                raise EdgePulseError(
+                    f"--keep-exact {pattern!r} matches no tensor; choose among "
+                    f"{some_names(names, _MOST_NAMES)}"
+                )
 
     def _resume(self, budget: ActionBudget, before: Progress, shapes: dict[str, list[int]]) -> str:
         if before.max_error != self.max_error:

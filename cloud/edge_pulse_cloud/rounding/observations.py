@@ -2,8 +2,8 @@
 
 import io
 import math
+import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from statistics import median_high
 from typing import NamedTuple
@@ -13,12 +13,15 @@ import numpy as np
 from edge_pulse.catalogue.observations import fleet_observations
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.errors import EdgePulseError
+from edge_pulse.events import emit
 from edge_pulse_cloud.checkpoints.archives import ZIP_MAGIC, Archive
 from edge_pulse_cloud.checkpoints.contents import reading
 from edge_pulse_cloud.checkpoints.formats import from_npy
 
 MAX_FILE_BYTES = 256 * 2**20
 LEAST_OBSERVATIONS = 64  # as the budget needs; importing its constant would load torch
+UPLOAD_WAIT_S = 10.0
+_QUIET_S = 1.0  # without a new run, after which robots have no more
 _MOST_STEPS = 512  # in a sequence; a longer run is cut into several
 _LEAST_SEQUENCES = 4
 _MEMBER = "observations.npy"
@@ -72,8 +75,26 @@ class Sample(NamedTuple):
         )
 
 
-def uploaded(fleet_folder: Path, channel: str) -> Sample:
-    return Sample(partial(fleet_observations, fleet_folder, channel), None)
+def uploaded(fleet_folder: Path, channel: str, wait_s: float = 0) -> Sample:
+    """Robots keep their runs until a Publisher is open, so `wait_s` is for one that just opened."""
+
+    def runs(size: int) -> Sequence[Array]:
+        found = fleet_observations(fleet_folder, channel, size)
+        if wait_s and not _is_enough(found):
+            emit("awaiting_observations", f"waiting up to {wait_s:g} s for robots' observations")
+            give_up_at = time.monotonic() + wait_s
+            while (left_s := give_up_at - time.monotonic()) > 0:
+                time.sleep(min(_QUIET_S, left_s))
+                count, found = len(found), fleet_observations(fleet_folder, channel, size)
+                if _is_enough(found) and len(found) == count:
+                    break
+        return found
+
+    return Sample(runs, None)
+
+
+def _is_enough(runs: Sequence[Array]) -> bool:
+    return sum(map(len, runs)) >= LEAST_OBSERVATIONS
 
 
 def read_sample(path: Path) -> Sample:

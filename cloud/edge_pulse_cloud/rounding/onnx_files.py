@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Mapping
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from edge_pulse.bundle.onnx_signature import Signature, open_session, signature_of
 from edge_pulse.bundle.policy import onnx_file
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.rounding.onnx_graph import REMEDY, Graph, needed_for, run
-from edge_pulse_cloud.rounding.onnx_signature import Signature
 from edge_pulse_cloud.rounding.onnx_weights import Weight, find_weights
 
 _CHECKED_SCALES = 0.1, 1.0, 3.0  # a row of each, since large inputs may saturate every action
@@ -35,7 +35,8 @@ class OnnxModel(nn.Module):
         name = onnx_file(files)
         try:
             graph = Graph(name, files)
-            signature = Signature(graph.model.SerializeToString(), action_output)
+            session = open_session(graph.model.SerializeToString())
+            signature = signature_of(session, action_output, partial(_run_in, session))
             self._blanks = {key: torch.from_numpy(x) for key, x in signature.inputs.items()}
             self._outputs = signature.outputs
             self._nodes = needed_for(self._outputs, graph.nodes)
@@ -48,7 +49,7 @@ class OnnxModel(nn.Module):
             self._weights: dict[str, Weight] = {}
             for weight in find_weights(graph):
                 self._register(weight)
-            self._check(signature)
+            self._check(session, signature)
         except EdgePulseError as error:
             raise EdgePulseError(f"cannot round {name}: {error}") from error
 
@@ -126,7 +127,7 @@ class OnnxModel(nn.Module):
         return module is fresh
 
     @torch.no_grad()
-    def _check(self, signature: Signature) -> None:
+    def _check(self, session: Any, signature: Signature) -> None:
         """A wrong translation must be an error, or it would be a wrong measurement."""
         blank, *first_state = signature.inputs.values()
         is_half = any(c.values.dtype == torch.float16 for c in self._constants.values())
@@ -135,7 +136,8 @@ class OnnxModel(nn.Module):
         for _ in range(_CHECKED_STEPS if self.is_recurrent else 1):
             rows = [random.normal(0, s, blank.shape).astype(blank.dtype) for s in _CHECKED_SCALES]
             inputs = [[row, *state] for row, state in zip(rows, states, strict=True)]
-            expected = [signature.run(self._outputs, row) for row in inputs]
+            named = (dict(zip(signature.inputs, row, strict=True)) for row in inputs)
+            expected = [_run_in(session, self._outputs, row) for row in named]
             observation, *state = (torch.from_numpy(np.stack(x)) for x in zip(*inputs, strict=True))
             result = self(observation, tuple(state))
             found = [result[0], *result[1]] if self.is_recurrent else [result]
@@ -149,3 +151,10 @@ class OnnxModel(nn.Module):
                             f"so the error cannot be measured; {REMEDY}"
                         )
             states = [wanted[1:] for wanted in expected]
+
+
+def _run_in(session: Any, outputs: list[str], inputs: Mapping[str, Any]) -> list[Any]:
+    try:
+        return list(session.run(outputs, inputs))
+    except Exception as error:  # its errors share no narrower base
+        raise EdgePulseError(f"ONNX Runtime failed on it: {error}") from error

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from edge_pulse import Gates, Publisher, Release, check_release
+from edge_pulse import Gates, Publisher, Release, Subscriber, check_release
 from edge_pulse.budget import ActionBudget
 from edge_pulse.catalogue.observations import RunWriter
 from edge_pulse.cli.main import main
@@ -21,7 +21,9 @@ from edge_pulse.disk import FileLock
 from edge_pulse.errors import StoreError
 from edge_pulse.keys.folders import load_fleet, recorded_device
 from edge_pulse.protocol.runs import encode_run
+from edge_pulse.subscribing import sampler
 from edge_pulse_cloud.checkpoints import Checkpoint, ReadOptions, read_checkpoint
+from edge_pulse_cloud.rounding import channel_budget
 from edge_pulse_cloud.rounding.channel_budget import ChannelBudget
 from edge_pulse_cloud.rounding.checkpoint_budget import CheckpointBudget
 from edge_pulse_cloud.rounding.observations import read_sample
@@ -315,6 +317,8 @@ def test_refusals_name_their_remedy(saved, publish, latest, seen, tmp_path, monk
     assert "--share-observations" in message
     assert "--action-error too" in publish(path, "--observations", seen, error=None, status=1)
     assert "only an ONNX model" in publish(path.parent, "--files", status=1)
+    message = publish(saved(0, "onnx"), "--keep-exact", "actor.1.*", status=1)
+    assert "'actor.1.*' matches no tensor; choose among actor.0.bias, actor.0.weight" in message
     np.savez(tmp_path / "plain.npz", w=np.ones(3))
     assert "how to run them; export" in publish(tmp_path / "plain.npz", status=1)
     with pytest.raises(SystemExit):
@@ -361,6 +365,28 @@ def test_publish_goes_by_the_uploads_that_fit_the_policy(saved, upload, publish,
     upload(np.load(seen), np.ones((64, 5)))
     assert "on the robots' observations" in publish(path := saved(0), observations=None)
     assert 0 < error_of(latest(), path) < 2 * ERROR
+
+
+def test_publish_waits_for_the_runs_that_robots_have_kept(
+    saved, command, fleet, enroll, broker, seen, monkeypatch
+):
+    monkeypatch.setattr(sampler, "EARLY_GAP_S", 0)
+    monkeypatch.setattr(channel_budget, "UPLOAD_WAIT_S", 60)
+    options = "--activation", "elu", "--fleet", fleet, "--broker", broker.url
+    with Subscriber(enroll("r"), broker.url) as robot:
+        command("publish", saved(0), *options, "--require", "all")
+        for observation in np.load(seen):  # while no publisher is there to take them
+            robot.share_observation(observation)
+        output = command("publish", path := saved(1), *options, "--action-error", ERROR)
+        assert "on the robots' observations" in output
+        assert 0 < error_of(robot.wait(1, 60), path) < 2 * ERROR
+
+
+def test_the_wait_for_robots_ends(saved, publish, monkeypatch, caplog):
+    monkeypatch.setattr(channel_budget, "UPLOAD_WAIT_S", 0.01)
+    publish(saved(0), error=None)
+    assert "robots have uploaded 0 usable" in publish(saved(1), observations=None, status=1)
+    assert len(events_in(caplog, "awaiting_observations")) == 1
 
 
 def test_estimate_foretells_what_publish_does(saved, publish, command, seen):
