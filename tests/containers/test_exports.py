@@ -18,6 +18,7 @@ from edge_pulse import Publisher, Subscriber
 from edge_pulse.bundle import release
 from edge_pulse.bundle.release import pack, unpack
 from edge_pulse.codec import EMPTY, TensorSet, decode, encode
+from edge_pulse_cloud.rounding.onnx_files import OnnxModel
 from support.exports import EXPORTERS, consecutive_policies, exported
 
 
@@ -69,6 +70,13 @@ def test_renaming_a_file_does_not_send_its_graph_again(exports):
     old, new = exports["onnx_external"]
     old, renamed = ({f"{n}/{name}": f[name] for name in f} for n, f in ((950, old), (1000, new)))
     assert patch_bytes(old, renamed) <= 1.05 * len(encode(*exports["tensors"]))
+
+
+def test_a_budget_finds_the_policys_weights_in_the_second_exporters_files(exports):
+    files = dict(exports["onnx_external"][0])
+    files["policy.onnx"] = files.pop("policy")
+    expected = dict(next(consecutive_policies()).named_parameters())
+    torch.testing.assert_close(dict(OnnxModel(files).named_parameters()), expected)
 
 
 def test_renamed_and_reordered_initializers_in_a_renamed_file_keep_their_pieces():

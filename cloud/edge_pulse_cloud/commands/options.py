@@ -63,7 +63,7 @@ def add_budget_arguments(
     """`add_rival` adds --action-error, which may exclude other options."""
     add_rival(
         "--action-error",
-        type=number(1e-9),
+        type=number(1e-9, 10**6),
         metavar="E",
         help="round to the fewest bytes that keep actions within this RMS error, such as 0.01",
     )

@@ -54,7 +54,11 @@ class Sample(NamedTuple):
             count = len(runs) * steps
         if count < LEAST_OBSERVATIONS:
             raise self._unfit(f"{count} usable observations, and {LEAST_OBSERVATIONS} are needed")
-        return np.concatenate(runs)
+        arranged = np.concatenate(runs)
+        rows = arranged.reshape(count, -1)
+        if (rows == rows[0]).all():  # as when one array was appended again and again
+            raise self._unfit("one observation many times, which says nothing of others")
+        return arranged
 
     def _runs_in(self, given: Array, shape: tuple[int, ...]) -> list[Array]:
         for row in (shape, (math.prod(shape),)):

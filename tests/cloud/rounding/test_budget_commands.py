@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from edge_pulse import Gates, Publisher, Release, Subscriber, check_release
-from edge_pulse.budget import ActionBudget
+from edge_pulse.budget import ActionBudget, trial
 from edge_pulse.catalogue.observations import RunWriter
 from edge_pulse.cli.main import main
 from edge_pulse.disk import FileLock
@@ -68,6 +68,12 @@ def as_onnx(tensors):
     return onnx_models.model(nodes, *ends, weights)
 
 
+@pytest.fixture(autouse=True)
+def few_gradients(monkeypatch):
+    """They take most of a release's time, and fewer cost only bytes."""
+    monkeypatch.setattr(trial, "_PROBES", 4)
+
+
 @pytest.fixture
 def saved(tmp_path):
     def save(step, kind="", **more):
@@ -85,7 +91,7 @@ def saved(tmp_path):
 
 @pytest.fixture
 def seen(tmp_path):
-    np.save(tmp_path / "seen.npy", np.random.default_rng(0).normal(size=(256, 8)))
+    np.save(tmp_path / "seen.npy", np.random.default_rng(0).normal(size=(16, 16, 8)))
     return tmp_path / "seen.npy"
 
 
@@ -321,8 +327,9 @@ def test_refusals_name_their_remedy(saved, publish, latest, seen, tmp_path, monk
     assert "'actor.1.*' matches no tensor; choose among actor.0.bias, actor.0.weight" in message
     np.savez(tmp_path / "plain.npz", w=np.ones(3))
     assert "how to run them; export" in publish(tmp_path / "plain.npz", status=1)
-    with pytest.raises(SystemExit):
-        publish(path, "--precision", "bf16")
+    for misuse in ("--precision", "bf16"), ("--action-error", "1e200"):
+        with pytest.raises(SystemExit):
+            publish(path, *misuse)
     monkeypatch.setattr("edge_pulse.extras.find_spec", {"torch": True}.get)
     assert 'pip install ".[cloud,onnx]"' in publish(saved(0, "onnx"), status=1)
     monkeypatch.setattr("edge_pulse.extras.find_spec", {}.get)
@@ -350,7 +357,7 @@ def test_watch_is_exact_until_robots_have_uploaded(saved, upload, fleet, no_brok
         assert job.watch(ELU, budget=budget).run() == ["model_0.pt"]
         assert "--share-observations" in job.said("budget_exact")[0]
         assert error_of(publisher.latest, job.folder / "model_0.pt") == 0
-        upload(np.load(seen))
+        upload(np.load(seen).reshape(-1, 8))
         for step in 1, 2:
             path = saved(step)
             assert job.run() == [path.name]
@@ -362,7 +369,7 @@ def test_watch_is_exact_until_robots_have_uploaded(saved, upload, fleet, no_brok
 
 
 def test_publish_goes_by_the_uploads_that_fit_the_policy(saved, upload, publish, latest, seen):
-    upload(np.load(seen), np.ones((64, 5)))
+    upload(np.load(seen).reshape(-1, 8), np.ones((64, 5)))
     assert "on the robots' observations" in publish(path := saved(0), observations=None)
     assert 0 < error_of(latest(), path) < 2 * ERROR
 
@@ -375,7 +382,7 @@ def test_publish_waits_for_the_runs_that_robots_have_kept(
     options = "--activation", "elu", "--fleet", fleet, "--broker", broker.url
     with Subscriber(enroll("r"), broker.url) as robot:
         command("publish", saved(0), *options, "--require", "all")
-        for observation in np.load(seen):  # while no publisher is there to take them
+        for observation in np.load(seen).reshape(-1, 8):  # while no publisher is there to take them
             robot.share_observation(observation)
         output = command("publish", path := saved(1), *options, "--action-error", ERROR)
         assert "on the robots' observations" in output

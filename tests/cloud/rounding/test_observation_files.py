@@ -31,6 +31,7 @@ def test_a_file_is_told_by_its_content(tmp_path):
         (lambda file: np.save(file, counting(64)), r"shape \(64,\)"),
         (lambda file: np.save(file, [[0], [1e300]]), "row 1 .* NaN or an infinity"),
         (lambda file: np.save(file, counting(63, 3)), "63 usable .* 64 are needed"),
+        (lambda file: np.save(file, [counting(3)] * 64), "one observation many times"),
         (lambda file: np.save(file, counting(64, 4)), "rows of 3 values"),
         (lambda file: np.save(file, counting(999, 3)), "over 5000 bytes"),
         (lambda file: np.savez_compressed(file, observations=np.ones((999, 3))), "inflates"),

@@ -223,13 +223,6 @@ def test_rounded_external_data_makes_a_small_patch_within_the_budget(tmp_path):
     assert 0 < error.mean().sqrt() <= 0.015
 
 
-def test_the_second_exporter_gives_the_same_weights(tmp_path):
-    pytest.importorskip("onnxscript")
-    policy = next(consecutive_policies())
-    module = OnnxModel(exported("onnx_external", policy, tmp_path / "a" / "policy.onnx"))
-    torch.testing.assert_close(dict(module.named_parameters()), dict(policy.named_parameters()))
-
-
 @pytest.mark.parametrize(
     "state",
     [("h_in", "h_out"), ("h0", "hn"), ("state", "next_state"), ("prevHidden", "new_hidden")],
