@@ -13,15 +13,17 @@ import numpy as np
 import pytest
 import torch
 
-from edge_pulse import Gates, Publisher, Release, check_release
-from edge_pulse.budget import ActionBudget
+from edge_pulse import Gates, Publisher, Release, Subscriber, check_release
+from edge_pulse.budget import ActionBudget, trial
 from edge_pulse.catalogue.observations import RunWriter
 from edge_pulse.cli.main import main
 from edge_pulse.disk import FileLock
 from edge_pulse.errors import StoreError
 from edge_pulse.keys.folders import load_fleet, recorded_device
 from edge_pulse.protocol.runs import encode_run
+from edge_pulse.subscribing import sampler
 from edge_pulse_cloud.checkpoints import Checkpoint, ReadOptions, read_checkpoint
+from edge_pulse_cloud.rounding import channel_budget
 from edge_pulse_cloud.rounding.channel_budget import ChannelBudget
 from edge_pulse_cloud.rounding.checkpoint_budget import CheckpointBudget
 from edge_pulse_cloud.rounding.observations import read_sample
@@ -66,6 +68,12 @@ def as_onnx(tensors):
     return onnx_models.model(nodes, *ends, weights)
 
 
+@pytest.fixture(autouse=True)
+def few_gradients(monkeypatch):
+    """They take most of a release's time, and fewer cost only bytes."""
+    monkeypatch.setattr(trial, "_PROBES", 4)
+
+
 @pytest.fixture
 def saved(tmp_path):
     def save(step, kind="", **more):
@@ -83,7 +91,7 @@ def saved(tmp_path):
 
 @pytest.fixture
 def seen(tmp_path):
-    np.save(tmp_path / "seen.npy", np.random.default_rng(0).normal(size=(256, 8)))
+    np.save(tmp_path / "seen.npy", np.random.default_rng(0).normal(size=(16, 16, 8)))
     return tmp_path / "seen.npy"
 
 
@@ -315,10 +323,13 @@ def test_refusals_name_their_remedy(saved, publish, latest, seen, tmp_path, monk
     assert "--share-observations" in message
     assert "--action-error too" in publish(path, "--observations", seen, error=None, status=1)
     assert "only an ONNX model" in publish(path.parent, "--files", status=1)
+    message = publish(saved(0, "onnx"), "--keep-exact", "actor.1.*", status=1)
+    assert "'actor.1.*' matches no tensor; choose among actor.0.bias, actor.0.weight" in message
     np.savez(tmp_path / "plain.npz", w=np.ones(3))
     assert "how to run them; export" in publish(tmp_path / "plain.npz", status=1)
-    with pytest.raises(SystemExit):
-        publish(path, "--precision", "bf16")
+    for misuse in ("--precision", "bf16"), ("--action-error", "1e200"):
+        with pytest.raises(SystemExit):
+            publish(path, *misuse)
     monkeypatch.setattr("edge_pulse.extras.find_spec", {"torch": True}.get)
     assert 'pip install ".[cloud,onnx]"' in publish(saved(0, "onnx"), status=1)
     monkeypatch.setattr("edge_pulse.extras.find_spec", {}.get)
@@ -346,7 +357,7 @@ def test_watch_is_exact_until_robots_have_uploaded(saved, upload, fleet, no_brok
         assert job.watch(ELU, budget=budget).run() == ["model_0.pt"]
         assert "--share-observations" in job.said("budget_exact")[0]
         assert error_of(publisher.latest, job.folder / "model_0.pt") == 0
-        upload(np.load(seen))
+        upload(np.load(seen).reshape(-1, 8))
         for step in 1, 2:
             path = saved(step)
             assert job.run() == [path.name]
@@ -358,9 +369,31 @@ def test_watch_is_exact_until_robots_have_uploaded(saved, upload, fleet, no_brok
 
 
 def test_publish_goes_by_the_uploads_that_fit_the_policy(saved, upload, publish, latest, seen):
-    upload(np.load(seen), np.ones((64, 5)))
+    upload(np.load(seen).reshape(-1, 8), np.ones((64, 5)))
     assert "on the robots' observations" in publish(path := saved(0), observations=None)
     assert 0 < error_of(latest(), path) < 2 * ERROR
+
+
+def test_publish_waits_for_the_runs_that_robots_have_kept(
+    saved, command, fleet, enroll, broker, seen, monkeypatch
+):
+    monkeypatch.setattr(sampler, "EARLY_GAP_S", 0)
+    monkeypatch.setattr(channel_budget, "UPLOAD_WAIT_S", 60)
+    options = "--activation", "elu", "--fleet", fleet, "--broker", broker.url
+    with Subscriber(enroll("r"), broker.url) as robot:
+        command("publish", saved(0), *options, "--require", "all")
+        for observation in np.load(seen).reshape(-1, 8):  # while no publisher is there to take them
+            robot.share_observation(observation)
+        output = command("publish", path := saved(1), *options, "--action-error", ERROR)
+        assert "on the robots' observations" in output
+        assert 0 < error_of(robot.wait(1, 60), path) < 2 * ERROR
+
+
+def test_the_wait_for_robots_ends(saved, publish, monkeypatch, caplog):
+    monkeypatch.setattr(channel_budget, "UPLOAD_WAIT_S", 0.01)
+    publish(saved(0), error=None)
+    assert "robots have uploaded 0 usable" in publish(saved(1), observations=None, status=1)
+    assert len(events_in(caplog, "awaiting_observations")) == 1
 
 
 def test_estimate_foretells_what_publish_does(saved, publish, command, seen):
