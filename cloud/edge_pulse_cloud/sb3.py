@@ -80,7 +80,7 @@ class PublishCallback(BaseCallback):
         self._published_updates, self._due_s = self.model._n_updates, -math.inf
 
     def _on_step(self) -> bool:
-        self._maker.observe(self.locals["new_obs"])
+        self._maker.observe(self.locals["new_obs"], self.locals["dones"])
         is_updated = self.model._n_updates != self._published_updates
         if is_updated and self._maker.is_ready and time.monotonic() >= self._due_s:
             self._publish()

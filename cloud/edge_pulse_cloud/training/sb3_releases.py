@@ -17,9 +17,10 @@ from torch import Tensor, nn
 
 from edge_pulse import EdgePulseError, Gates
 from edge_pulse.budget import ActionBudget, running
-from edge_pulse.budget.samples import LEAST_OBSERVATIONS
+from edge_pulse.budget.samples import LEAST_OBSERVATIONS, LEAST_SEQUENCES, mapped
 from edge_pulse.bundle.policy import POLICY_FILE
 from edge_pulse.bundle.precision import Precision
+from edge_pulse.bundle.release import ACTION_ERROR, recorded_error
 from edge_pulse.codec import to_array
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.events import emit
@@ -30,6 +31,7 @@ from edge_pulse_cloud.checkpoints.sb3_policy import Normaliser, Sb3Policy, actor
 PROBES = 4
 MOST_SAMPLES = 4096
 MOST_SAMPLE_BYTES = 64 * 2**20
+SEQUENCE_STEPS = 64  # at most, over which a recurrent policy is measured
 
 Observations = Array | dict[str, Array]
 
@@ -42,9 +44,21 @@ class _Acting(nn.Module):
         self.policy = policy
 
     def forward(self, observations: Any) -> Tensor:
+        return self._limited(self.policy._predict(observations, deterministic=True))
+
+    def step(self, observations: Any, starts: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """`forward` for RecurrentPPO, which forgets where an episode `starts`."""
+        policy: Any = self.policy
+        like = next(policy.lstm_actor.parameters())
+        if state is None:
+            layers, _, width = policy.lstm_hidden_state_shape
+            state = (like.new_zeros(layers, len(starts), width),) * 2
+        actions, state = policy._predict(observations, state, starts.to(like), deterministic=True)
+        return self._limited(actions), state
+
+    def _limited(self, actions: Tensor) -> Tensor:
         space = self.policy.action_space
         assert isinstance(space, Box)
-        actions = self.policy._predict(observations, deterministic=True)
         low, high = (torch.tensor(limit.ravel()).to(actions) for limit in (space.low, space.high))
         if self.policy.squash_output:
             return low + 0.5 * (actions + 1) * (high - low)
@@ -78,8 +92,6 @@ class ReleaseMaker:
             raise EdgePulseError(
                 f"action_error needs continuous actions, and these are {space}; use precision"
             )
-        if self._budget and hasattr(model.policy, "lstm_actor"):
-            raise EdgePulseError("action_error cannot measure a recurrent policy; use precision")
         if identity.joints and isinstance(space, Box) and len(identity.joints) != space.low.size:
             raise EdgePulseError(
                 f"there are {len(identity.joints)} joints and {space.low.size} actions; "
@@ -87,8 +99,10 @@ class ReleaseMaker:
             )
         if model is not self._model:
             self._samples: deque[Any] = deque()  # raw, one batch for each step
+            self._starts: deque[Array] = deque()  # which of those rows begin an episode
             self._probes: Array | None = None
         self._model, self._policy, self._identity = model, model.policy, identity
+        self._is_recurrent = hasattr(model.policy, "lstm_actor")
         self._normalizing = model.get_vec_normalize_env()
         actor = self._actor_of(self._policy.state_dict(), self._frozen_normalizing())
         if actor.description is None:
@@ -96,20 +110,28 @@ class ReleaseMaker:
             emit("plain_tensors", message, logging.WARNING)
         self._wants_probes = actor.description is not None
 
-    def observe(self, observations: Any) -> None:
+    def observe(self, observations: Any, starts: Array) -> None:
         """Keep a step's observations, as a robot's sensors would give them."""
         if self._budget is None and (self._probes is not None or not self._wants_probes):
             return
         if self._normalizing and self._normalizing.norm_obs:
             observations = self._normalizing.get_original_obs()
-        batch = copy.deepcopy(observations)
+        # A sample of very many environments would hold too few steps of each.
+        kept = slice(MOST_SAMPLES // SEQUENCE_STEPS if self._is_recurrent else None)
+        batch = (
+            {key: part[kept].copy() for key, part in observations.items()}
+            if isinstance(observations, dict)
+            else observations[kept].copy()
+        )
         parts = list(batch.values()) if isinstance(batch, dict) else [batch]
         rows, size = len(parts[0]), sum(part.nbytes for part in parts)
         if not self._samples:
             steps = min(MOST_SAMPLES // rows, MOST_SAMPLE_BYTES // size)
             self._rows_per_step = rows
             self._samples = deque(maxlen=max(steps, LEAST_OBSERVATIONS // rows + 1))
+            self._starts = deque(maxlen=self._samples.maxlen)
         self._samples.append(batch)
+        self._starts.append(np.array(starts[kept], bool))
 
     @property
     def is_ready(self) -> bool:
@@ -125,10 +147,15 @@ class ReleaseMaker:
         metadata: dict[str, Any] = {"step": self._model.num_timesteps}
         if self._budget and self.is_ready:
             samples = _normalised(normalizing, _joined(self._samples))
-            rounded = self._budget(_Acting(self._policy), self._policy.obs_to_tensor(samples)[0])
+            module, inputs = _Acting(self._policy), self._policy.obs_to_tensor(samples)[0]
+            if self._is_recurrent:
+                sequences = _sequences(inputs, np.array(self._starts))
+                rounded = self._budget(module, sequences, act=module.step, recurrent=True)
+            else:
+                rounded = self._budget(module, inputs)
             state = {name: rounded[f"policy.{name}"] for name in state}
-            # Three digits, since every changed byte travels with the patch.
-            metadata["action_error"] = float(f"{self._budget.error:.3g}")
+            # The Publisher gets the actor's arrays, which no longer carry their error.
+            metadata[ACTION_ERROR] = recorded_error(getattr(rounded, ACTION_ERROR))
         actor = self._actor_of(state, normalizing)
         weights = self._precision.prepare(actor.weights)
         if actor.description is None:
@@ -177,6 +204,18 @@ def _joined(batches: deque[Any]) -> Observations:
     if isinstance(batches[0], dict):
         return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
     return np.concatenate(batches)
+
+
+def _sequences(observations: Any, starts: Array) -> Any:
+    """Lay the environments' runs end to end, and cut them and their `starts` into sequences.
+
+    `starts` is [steps, environments], and `observations` has the same rows, flattened.
+    """
+    starts[0] = True  # so that no memory passes from one environment to the next
+    steps = min(SEQUENCE_STEPS, starts.size // LEAST_SEQUENCES)
+    order = torch.arange(starts.size).view(starts.shape).T.flatten()
+    rows = order[starts.size % steps :].view(-1, steps)
+    return mapped(lambda part: part[rows], (observations, torch.tensor(starts.ravel())))
 
 
 def _normalised(normalizing: VecNormalize | None, observations: Any) -> Any:

@@ -11,6 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from edge_pulse import EdgePulseError, Publisher, check_release
+from edge_pulse.budget import ActionBudget
 from edge_pulse.bundle.gates import parse_gates
 from edge_pulse_cloud.sb3 import PublishCallback
 from edge_pulse_device.mlp import MlpPolicy
@@ -149,8 +150,52 @@ def test_a_recurrent_policy_passes_its_probes(fleet, no_broker, latest):
     release = latest()
     assert parse_gates(release.files["gates.json"]).observations is not None
     check_release(release, policy=MlpPolicy(release))
-    with pytest.raises(EdgePulseError, match="cannot measure a recurrent policy"):
-        model.learn(64, callback=PublishCallback(fleet, no_broker, action_error=0.01))
+
+
+def recurrent_model(env, policy="MlpLstmPolicy", **settings):
+    algorithm = pytest.importorskip("sb3_contrib").RecurrentPPO
+    settings |= {"lstm_hidden_size": 16, "net_arch": [16]}
+    model = algorithm(policy, env, n_steps=22, n_epochs=1, policy_kwargs=settings, seed=0)
+    model.policy.action_net.weight.data *= 100
+    return model
+
+
+def test_a_recurrent_policy_stays_within_its_budget_over_an_episode(fleet, no_broker, latest):
+    alone = recurrent_model(make_model().env, n_lstm_layers=2).learn(88)
+    model = recurrent_model(make_model().env, n_lstm_layers=2)
+    model.learn(88, callback=PublishCallback(fleet, no_broker, action_error=0.01))
+    torch.testing.assert_close(model.policy.state_dict(), alone.policy.state_dict(), rtol=0, atol=0)
+    release, env = latest(), gymnasium.make(TASK)
+    check_release(release, policy=MlpPolicy(release))
+    assert 0 < release.metadata["action_error"] < 0.02
+    on_robot, observation, state, errors = MlpPolicy(release), env.reset(seed=7)[0], None, []
+    for _ in range(200):
+        seen = model.get_vec_normalize_env().normalize_obs(observation)
+        action, state = model.predict(seen, state, deterministic=True)
+        errors.append(action - on_robot(observation))
+        observation = env.step(action)[0]
+    assert 1e-5 < np.sqrt(np.mean(np.square(errors))) < 0.02
+
+
+def test_a_recurrent_policy_is_measured_on_each_environments_own_episodes(
+    fleet, no_broker, monkeypatch
+):
+    def counted(env):
+        env = gymnasium.wrappers.TimeLimit(env, 10)
+        return gymnasium.wrappers.TimeAwareObservation(env, flatten=False)
+
+    def spy(budget, module, observations, **options):
+        measured.append(observations)
+        return call(budget, module, observations, **options)
+
+    measured, call = [], ActionBudget.__call__
+    monkeypatch.setattr(ActionBudget, "__call__", spy)
+    model = recurrent_model(make_vec_env(TASK, 3, 0, wrapper_class=counted), "MultiInputLstmPolicy")
+    model.learn(66, callback=PublishCallback(fleet, no_broker, action_error=0.01))
+    [(observations, starts)] = measured
+    times = observations["time"][..., 0]
+    assert times.shape == starts.shape == (4, 16)
+    assert torch.equal(starts[:, 1:], times.diff() != 1)
 
 
 def test_what_a_robot_cannot_run_ships_as_plain_tensors(fleet, no_broker, latest, caplog):
