@@ -46,6 +46,13 @@ class Student(nn.Module):
         return actions[:, 0], state
 
 
+def trained_teacher(steps: int, seed: int) -> nn.Module:
+    learner = Learner(PPOConfig(TASK, seed=seed), device="cpu")
+    while learner.step < steps:
+        learner.update()
+    return learner.actor
+
+
 def make_envs(count: int) -> gymnasium.vector.VectorEnv:
     return gymnasium.make_vec(TASK, count, vectorization_mode="sync")
 
@@ -71,6 +78,7 @@ class Dagger:
             actions = self.student.over(batch[..., :POSITIONS])[0].flatten(0, 1)
             self._optimiser.zero_grad()
             nn.functional.smooth_l1_loss(actions, wanted, beta=0.2).backward()
+            nn.utils.clip_grad_norm_(self.student.parameters(), 1.0)
             self._optimiser.step()
         return self._rounds[-1][..., :POSITIONS]
 
@@ -129,14 +137,12 @@ def main() -> int:
     args = parser.parse_args()
     torch.set_num_threads(1)
 
-    learner = Learner(PPOConfig(TASK, seed=args.seed), device="cpu")
-    while learner.step < args.teacher_steps:
-        learner.update()
-    taught = run(lambda seen, _: (learner.actor(seen), None), 20, inputs=None)[0]
+    teacher = trained_teacher(args.teacher_steps, args.seed)
+    taught = run(lambda seen, _: (teacher(seen), None), 20, inputs=None)[0]
     print(f"teacher: {taught.mean():,.0f} over {len(taught)} episodes", flush=True)
 
     torch.manual_seed(args.seed)
-    dagger = Dagger(learner.actor, args.seed)
+    dagger = Dagger(teacher, args.seed)
     student, budget = dagger.student, ActionBudget(MAX_ERROR)
     for _ in range(HEAD_START[0]):
         dagger.round(*HEAD_START[1:])
