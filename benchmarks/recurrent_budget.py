@@ -23,9 +23,8 @@ TASK, POSITIONS, JOINTS, EPISODE_STEPS = "HalfCheetah-v5", 8, 6, 1000
 MAX_ERROR, LEAST_SHARE = 0.01, 0.98
 WIDTH, ENVS, WINDOW, BATCH = 128, 16, 50, 16
 WINDOWS_PER_ROUND, KEPT_ROUNDS = 2, 30
-# Rounds, optimiser steps in each, and the learning rate. The head start is not published.
-HEAD_START, STEPS_PER_RELEASE, RATE = (30, 60, 2e-3), 20, 3e-4
-GUIDED_ROUNDS = 5  # in which the teacher drives
+GUIDED_ROUNDS = 5  # in which the teacher drives, before the first release
+STEPS_PER_ROUND, RATE = 30, 1e-3
 FIRST_TEST_SEED = 10_000
 
 State = tuple[Tensor, Tensor] | None
@@ -60,18 +59,17 @@ def make_envs(count: int) -> gymnasium.vector.VectorEnv:
 class Dagger:
     def __init__(self, teacher: nn.Module, seed: int) -> None:
         self.student, self._teacher = Student(), teacher
-        self._optimiser = torch.optim.Adam(self.student.parameters())
+        self._optimiser = torch.optim.Adam(self.student.parameters(), RATE)
         self._envs = make_envs(ENVS)
         self._observations, _ = self._envs.reset(seed=seed)
         self._state: State = None
         self._rounds: list[Tensor] = []
 
-    def round(self, steps: int, rate: float) -> Tensor:
+    def round(self) -> Tensor:
         """Drive, then learn from recent rounds. Return the new sequences of positions."""
         self._rounds.append(torch.cat([self._window() for _ in range(WINDOWS_PER_ROUND)]))
         kept = torch.cat(self._rounds[-KEPT_ROUNDS:])
-        self._optimiser.param_groups[0]["lr"] = rate
-        for _ in range(steps):
+        for _ in range(STEPS_PER_ROUND):
             batch = kept[torch.randint(len(kept), (BATCH,))]
             with torch.no_grad():
                 wanted = self._teacher(batch.flatten(0, 1)).clamp(-1, 1)
@@ -131,8 +129,8 @@ def compare(name: str, policy, own: Student, own_returns: np.ndarray) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--teacher-steps", type=int, default=150_000)
-    parser.add_argument("--releases", type=int, default=50)
-    parser.add_argument("--episodes", type=int, default=200)
+    parser.add_argument("--releases", type=int, default=40)
+    parser.add_argument("--episodes", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -144,11 +142,11 @@ def main() -> int:
     torch.manual_seed(args.seed)
     dagger = Dagger(teacher, args.seed)
     student, budget = dagger.student, ActionBudget(MAX_ERROR)
-    for _ in range(HEAD_START[0]):
-        dagger.round(*HEAD_START[1:])
+    for _ in range(GUIDED_ROUNDS):
+        dagger.round()
     first, held, cast, sizes, cast_sizes, errors = copy.deepcopy(student), {}, {}, [], [], []
     for release in range(args.releases):
-        sequences = dagger.round(STEPS_PER_RELEASE, RATE)
+        sequences = dagger.round()
         patch = encode_patch(held, budget(student, sequences, recurrent=True))
         held = apply_patch(held, patch)
         before, cast = cast, {name: x.bfloat16() for name, x in student.state_dict().items()}
