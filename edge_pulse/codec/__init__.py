@@ -1,15 +1,27 @@
 """Lossless patches between sets of tensors. docs/reference/patch-format.md specifies the bytes."""
 
-from edge_pulse.codec.patch import DEFAULT_MAX_BYTES, apply_patch, decode, encode, encode_patch
+from edge_pulse.codec.patch import (
+    DEFAULT_MAX_BYTES,
+    NEWEST_FORMAT,
+    OLDEST_FORMAT,
+    apply_patch,
+    decode,
+    encode,
+    encode_patch,
+    format_of,
+)
 from edge_pulse.codec.tensors import EMPTY, TensorSet, to_array
 
 __all__ = [
     "DEFAULT_MAX_BYTES",
     "EMPTY",
+    "NEWEST_FORMAT",
+    "OLDEST_FORMAT",
     "TensorSet",
     "apply_patch",
     "decode",
     "encode",
     "encode_patch",
+    "format_of",
     "to_array",
 ]

@@ -18,10 +18,10 @@ from edge_pulse.codec.wire import Bytes, Reader, damaged, varint
 from edge_pulse.errors import NoMemoryError, PatchError, TooLargeError
 
 DEFAULT_MAX_BYTES = 4 << 30
+OLDEST_FORMAT = 2  # the oldest that is written, since edge-pulse 0.1.0 reads it
+NEWEST_FORMAT = 3
 
 _MAGIC = 0xED
-_VERSION = 2
-_MOST_VERSION_1_BYTES = 1 << 20  # a base this small has no use for what version 2 adds
 _BASE_CHECK_BYTES = 4
 _RESULT_CHECK_BYTES = 16
 _HEADER_BYTES = 2 + _BASE_CHECK_BYTES + _RESULT_CHECK_BYTES
@@ -53,14 +53,16 @@ def apply_patch(
         raise NoMemoryError(f"there is no memory for the result's {new.nbytes} bytes") from None
 
 
-def encode(old: TensorSet, new: TensorSet, *, threads: int = 1) -> bytes:
+def encode(
+    old: TensorSet, new: TensorSet, *, threads: int = 1, newest_format: int = NEWEST_FORMAT
+) -> bytes:
     """Return the patch from `old` to `new`. The same sets always give the same bytes."""
     changed = {name for name in new if new[name].size and not new.keeps(name, old)}
     # A join would hold the patch twice, and a growing buffer is copied with the GIL held.
     # Reserved pages cost nothing until they are written.
     out = io.BytesIO(bytes(sum(new[name].nbytes for name in changed)))
     out.write(bytes(_HEADER_BYTES) + write_directory(old, new))
-    version = 1 if old.nbytes <= _MOST_VERSION_1_BYTES else _VERSION
+    version = newest_format if len(old) else OLDEST_FORMAT
     with Background(threads) as background:
         new.start_hashing(background)
         background.start(partial(_base_check, old, version), old.nbytes)
@@ -83,6 +85,11 @@ def encode(old: TensorSet, new: TensorSet, *, threads: int = 1) -> bytes:
     out.write(bytes([_MAGIC, version]) + _base_check(old, version))
     out.write(new.digest[:_RESULT_CHECK_BYTES])
     return out.getvalue()
+
+
+def format_of(patch: Bytes) -> int:
+    """Return the format that a reader of this patch must know. The first two bytes are enough."""
+    return patch[1]
 
 
 def decode(old: TensorSet, patch: Bytes, *, max_bytes: int = DEFAULT_MAX_BYTES) -> TensorSet:
@@ -130,10 +137,10 @@ def _read_header(reader: Reader, old: TensorSet) -> bytes:
     magic, version = reader.take(2)
     if magic != _MAGIC or not version:
         raise damaged("it does not start like a patch")
-    if version > _VERSION:
+    if version > NEWEST_FORMAT:
         raise PatchError(
             f"the patch has the newer format {version}, and this edge-pulse reads up to "
-            f"{_VERSION}; upgrade edge-pulse"
+            f"{NEWEST_FORMAT}; upgrade edge-pulse"
         )
     if reader.take(_BASE_CHECK_BYTES) != _base_check(old, version):
         raise PatchError(
