@@ -8,20 +8,25 @@ STACK_TESTS := $(addprefix tests/,budget bundle catalogue cli codec containers d
 	cloud/training/test_distributed.py)
 STACK_oldest := python=3.10 numpy=1.26 "pytorch=2.6.*=cpu*"
 STACK_newest := python=3.13 "pytorch=*=cpu*"
+# The native codec is compiled in place, as it is by an editable install.
+NATIVE := $(BIN)/python edge_pulse/codec/c/build.py
 CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
 
 .PHONY: demo test test-oldest test-newest test-arm lint docs
 
 demo: .venv/.demo
+	-@$(NATIVE)
 	$(BIN)/edge-pulse demo $(ARGS)
 
 test: .venv/.dev
+	$(NATIVE)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 test-oldest: .stacks/oldest/.ready .stacks/sqlite/lib
 test-oldest: PRELOAD := $(CURDIR)/.stacks/sqlite/lib/libsqlite3.so.0
 test-newest: .stacks/newest/.ready
 test-oldest test-newest: test-%:
+	.stacks/$*/bin/python edge_pulse/codec/c/build.py
 	PATH="$(CURDIR)/.stacks/$*/bin:$$PATH" LD_PRELOAD="$(PRELOAD)" OMP_NUM_THREADS=1 \
 		python -m pytest --numprocesses 4 --dist worksteal $(or $(ARGS),$(STACK_TESTS))
 
@@ -36,6 +41,8 @@ test-oldest test-newest: test-%:
 	$(CONDA) "$(CURDIR)/$(@D)" sqlite=3.34
 
 test-arm: .venv/.dev .arm/python
+	$(NATIVE)
+	CC=.arm/cc $(NATIVE) aarch64
 	$(BIN)/pytest -q tests/arm/same_bits.py
 	.arm/python -m pytest -q --timeout 600 @tests/arm/emulated.txt
 

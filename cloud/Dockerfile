@@ -1,6 +1,7 @@
 # `edge-pulse train` and `edge-pulse serve`. Build from the repository's root:
 #   docker build -f cloud/Dockerfile .
-FROM python:3.11-slim-bookworm AS build
+# This image has a compiler, for the native codec.
+FROM python:3.11-bookworm AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/source/constraints.txt
 RUN python -m venv /venv
 WORKDIR /source

@@ -21,7 +21,13 @@ def patch(_: Path) -> Target:
         if data:
             codec.decode(bases[data[0] % len(bases)], data[1:], max_bytes=MAX_BYTES)
 
-    return Target(run, [bytes([n]) + codec.encode(*pair) for n, pair in enumerate(pairs)])
+    formats = codec.OLDEST_FORMAT, codec.NEWEST_FORMAT
+    seeds = (
+        bytes([n]) + codec.encode(*pair, newest_format=newest)
+        for n, pair in enumerate(pairs)
+        for newest in formats
+    )
+    return Target(run, list(dict.fromkeys(seeds)))
 
 
 def _changes():
@@ -37,7 +43,7 @@ def _changes():
     large = rng.standard_normal(2**17)
     moved = large + 2e-6 * rng.standard_normal(large.size)
     yield {"w": large.astype(ml_dtypes.bfloat16)}, {"w": moved.astype(ml_dtypes.bfloat16)}
-    huge = np.tile(large, 5)  # over 1 MiB, so its sparse blocks are joined
+    huge = np.tile(large, 5)  # several blocks
     nudged = huge + 2e-7 * rng.standard_normal(huge.size)
     yield {"w": huge.astype(ml_dtypes.bfloat16)}, {"w": nudged.astype(ml_dtypes.bfloat16)}
     yield EMPTY, {"zeros": np.zeros(4096, np.float32), "ramp": np.arange(4096)}

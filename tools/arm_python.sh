@@ -45,9 +45,17 @@ END
 }
 
 rm -rf "$arm"
-echo "Fetching qemu, Debian's arm64 Python and the aarch64 wheels into .arm/."
+echo "Fetching qemu, a cross compiler, Debian's arm64 Python and the aarch64 wheels into .arm/."
 unpack "$(dpkg --print-architecture)" "$arm/qemu" qemu-user-static
 find "$arm/qemu/usr/bin" -name 'qemu-*' ! -name qemu-aarch64-static -delete
+unpack "$(dpkg --print-architecture)" "$arm/gcc" gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+cat >"$arm/cc" <<'END'
+#!/bin/sh
+gcc=$(dirname "$(readlink -f "$0")")/gcc
+libraries=$(dirname "$(find "$gcc/usr/lib" -name 'libisl.so.*' -print -quit)")
+LD_LIBRARY_PATH=$libraries exec "$gcc/usr/bin/aarch64-linux-gnu-gcc" --sysroot="$gcc" "$@"
+END
+chmod +x "$arm/cc"
 unpack arm64 "$root" python3 libstdc++6
 
 # Python takes the script for its executable, so its children are emulated too, without binfmt_misc.

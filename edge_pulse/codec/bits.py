@@ -79,7 +79,7 @@ def write_rice(values: Array, widths: Array | int) -> bytes:
 
 def read_rice(reader: Reader, count: int, widths: Array | int) -> Array:
     window = np.frombuffer(reader.peek(count * (RICE_ESCAPE + 1) // 8 + 1), np.uint8)
-    stops = _first_ones(window, count)
+    stops = first_ones(window, count)
     reader.take(int(stops[-1]) // 8 + 1)
     quotients = gaps_between(stops).view(np.uint64)
     if isinstance(widths, int):
@@ -93,7 +93,7 @@ def read_rice(reader: Reader, count: int, widths: Array | int) -> Array:
     return values
 
 
-def _first_ones(window: Array, count: int) -> Array:
+def first_ones(window: Array, count: int) -> Array:
     # Most codes take under four unary bits a value, which spares unpacking the whole window.
     size = count // 2 + 8
     if size < window.size and _ONES_IN.take(window[:size]).sum() < count:

@@ -9,7 +9,15 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+BLOCK_WORDS = 1 << 19  # the most that are coded together
+
 _BIG_ENDIAN = 32
+_FIRST_FLOAT8_CODE = 19
+# By mantissa bits. The last has no sign, and is coded as an integer.
+_FLOAT8_NAMES = {"e4m3fn": 3, "e5m2": 2, "e4m3fnuz": 3, "e5m2fnuz": 2, "e8m0fnu": 0}
+FLOAT8 = {np.dtype(getattr(ml_dtypes, f"float8_{n}")): bits for n, bits in _FLOAT8_NAMES.items()}
+# By the name that torch and ml_dtypes share.
+NOT_IN_NUMPY = {dtype.name: dtype for dtype in (np.dtype(ml_dtypes.bfloat16), *FLOAT8)}
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ def _layouts() -> list[Layout]:
         (ml_dtypes.bfloat16, 2, 7),
     ]
     coded = dict(enumerate(rows))
+    coded |= enumerate(((dtype, 1, bits) for dtype, bits in FLOAT8.items()), _FIRST_FLOAT8_CODE)
     # x86's and ARM's long doubles fill 16 bytes with different formats, so their codes differ.
     long_code = {63: 15, 112: 17}.get(np.finfo(np.longdouble).nmant)
     if long_code and np.dtype(np.longdouble).itemsize == 16:

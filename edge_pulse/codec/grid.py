@@ -4,11 +4,14 @@ Decoding divides, rounds, adds and multiplies once each in the tensor's own prec
 rounds all four exactly, so every processor gets the same bits.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from edge_pulse.codec import scan
 from edge_pulse.codec.changes import read_changes, write_changes
-from edge_pulse.codec.dtypes import Array
+from edge_pulse.codec.dtypes import BLOCK_WORDS, Array
+from edge_pulse.codec.moves import coder
 from edge_pulse.codec.wire import Reader, damaged, varint
 
 MANTISSA_BITS = (23, 52)
@@ -21,43 +24,64 @@ _MOST_FOUND_INDEX = 1 << 16
 # No subnormal or infinity can arise, so a flush-to-zero setting changes nothing.
 _LEAST_STEP, _MOST_STEP = 2.0**-100, 2.0**100
 _SAMPLE = 1024
+_MOST_SEARCHED_WORDS = 1 << 17  # beyond this, the step is sent rather than found
+_ZEROS = np.zeros(BLOCK_WORDS, np.uint32)  # never written, so it takes no memory
 _LEAST_FRESH_WORDS = 160  # for fewer values, a second search costs more time than it saves bytes
 
 
-def write_grid(old: Array | None, new: Array, columns: int, mantissa_bits: int) -> bytes | None:
+class OnGrid(NamedTuple):
+    body: bytes
+    has_moves: bool  # in format 3's coding, and not as a change list
+
+
+def write_grid(
+    old: Array | None, new: Array, columns: int, mantissa_bits: int, has_moves: bool
+) -> OnGrid | None:
     """Return the block's grid coding, or None if its values lie on no grid."""
     if mantissa_bits not in MANTISSA_BITS:
         return None
     with np.errstate(all="ignore"):
-        step = _find_step(old, new)
+        step = _sampled_step(old, new)
         if step is None:
             return None
         old = np.zeros_like(new) if old is None else old
-        indices = _indices(old, step)
-        moves = (_indices(new, step) - indices).astype(np.int32)
-    moved = (moves != 0).nonzero()[0]
-    steps = moves.take(moved)
-    stride = max(int(np.gcd.reduce(steps)), 1)
-    strides, moves = (steps // stride).view(np.uint32), moves.view(np.uint32)
-    from_zero = scan.Changes(moved, np.zeros_like(strides), strides)
-    flags, body = 0, write_changes(np.zeros_like(moves), from_zero, columns, 0)
+        on_grid = _write(old, new, step, columns, has_moves=True) if has_moves else None
+        return on_grid or _write(old, new, step, columns, has_moves=False)
+
+
+def _write(
+    old: Array, new: Array, step: np.floating, columns: int, has_moves: bool
+) -> OnGrid | None:
+    positions = _touched(old != new, has_moves)
+    before, after = old[positions], new[positions]
+    step = _refined_step(step, after, new)
+    indices = _indices(before, step)
+    moves = (_indices(after, step) - indices).astype(np.int32)
+    stride = max(int(np.gcd.reduce(moves[moves != 0])), 1)
+    zeros, strides = _ZEROS[: new.size], np.zeros(new.size, np.uint32)
+    strides[positions] = moves // stride
+    reached = _moved(indices, moves, step).view(new.dtype)
+    if has_moves:
+        body = coder().write_moves(zeros, strides, columns, 0)
+        reached = np.where(moves != 0, reached, before)
+    else:
+        body = write_changes(zeros, scan.changes(zeros, strides), columns, 0)
+    if not body:
+        return None
+    flags = 0
     if stride > 1:
         flags, body = _STRIDED, varint(stride) + body
-    if step != _smallest_magnitude(old):
+    if new.size > _MOST_SEARCHED_WORDS or step != _smallest_magnitude(old):
         flags, body = flags | _STEP_SENT, step.tobytes() + body
-    reached = _moved(indices, moves, step).view(new.dtype)
-    missed = scan.changes(reached, new)
-    if missed.positions.size:
-        flags, body = flags | _CORRECTED, body + write_changes(reached, missed, columns, 0)
-    return bytes([flags]) + body
+    if (reached != after).any():
+        block = old.copy()
+        block[positions] = reached
+        flags |= _CORRECTED
+        body += write_changes(block, scan.changes(block, new), columns, 0)
+    return OnGrid(bytes([flags]) + body, has_moves)
 
 
-def is_on_grid(new: Array, mantissa_bits: int) -> bool:
-    with np.errstate(all="ignore"):
-        return mantissa_bits in MANTISSA_BITS and _find_step(None, new) is not None
-
-
-def read_grid(reader: Reader, block: Array, columns: int) -> None:
+def read_grid(reader: Reader, block: Array, columns: int, has_moves: bool) -> None:
     """Turn the old words in `block` into the new ones."""
     flags = reader.varint(_STEP_SENT | _CORRECTED | _STRIDED)
     if flags & _STEP_SENT:
@@ -65,15 +89,25 @@ def read_grid(reader: Reader, block: Array, columns: int) -> None:
     else:
         step = _smallest_magnitude(block)
     stride = reader.varint(2 * _MOST_INDEX) if flags & _STRIDED else 1
-    moves = np.zeros(block.size, np.uint32)
-    read_changes(reader, moves, columns, 0)
-    moves *= np.uint32(stride)
+    if has_moves:
+        strides = np.empty(block.size, np.uint32)
+        coder().read_moves(reader, _ZEROS[: block.size], strides, columns, 0)
+    else:
+        strides = np.zeros(block.size, np.uint32)
+        read_changes(reader, strides, columns, 0)
+    positions = _touched(strides != 0, has_moves)
+    moves = strides[positions] * np.uint32(stride)
     with np.errstate(all="ignore"):
         if not _LEAST_STEP <= step <= _MOST_STEP:
             raise damaged("a grid step is out of range")
-        _reals(block)[:] = _moved(_indices(block, step), moves, step)
+        _reals(block)[positions] = _moved(_indices(block[positions], step), moves, step)
     if flags & _CORRECTED:
         read_changes(reader, block, columns, 0)
+
+
+def _touched(is_moved: Array, has_moves: bool) -> Array | slice:
+    """Format 3 touches only the words that move. Older ones put every word on the grid."""
+    return is_moved.nonzero()[0] if has_moves else slice(None)
 
 
 def _reals(words: Array) -> Array:
@@ -102,21 +136,28 @@ def _smallest_magnitude(words: Array) -> np.floating:
     return smallest
 
 
-def _find_step(old: Array | None, new: Array) -> np.floating | None:
-    stride = new.size // _SAMPLE | 1
+def _sampled_step(old: Array | None, new: Array) -> np.floating | None:
     step = None
     if old is not None and new.size <= _SAMPLE:
         # A value and its old self are often the only neighbours on a small tensor's grid.
         step = _common_step(_reals(np.concatenate([old, new])))
     if step is None and new.size >= _LEAST_FRESH_WORDS:
-        step = _common_step(_reals(new[::stride]))
-    if step is None or stride == 1:
+        step = _common_step(_sample_of(new))
+    return step
+
+
+def _sample_of(words: Array) -> Array:
+    return _reals(words[:: words.size // _SAMPLE | 1])
+
+
+def _refined_step(step: np.floating, touched: Array, new: Array) -> np.floating:
+    """A sample can miss the rare odd multiples, or the rare values, of a mostly zero tensor."""
+    if new.size <= _SAMPLE:
         return step
-    # A sample can miss the rare odd multiples, or the rare values, of a mostly zero tensor.
-    values = _reals(new)
+    values = _reals(touched)
     missed = values[np.rint(values / step) * step != values]
     if missed.size:
-        return _common_step(np.append(missed[:_SAMPLE], values[::stride])) or step
+        return _common_step(np.append(missed[:_SAMPLE], _sample_of(new))) or step
     return step
 
 

@@ -2,17 +2,17 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from edge_pulse.codec import gpu
-from edge_pulse.codec.blocks import Mode, read_blocks, write_blocks
+from edge_pulse.codec.blocks import Coded, Mode, Tensor, block_writers, read_blocks
 from edge_pulse.codec.directory import Entry, read_directory, write_directory
-from edge_pulse.codec.dtypes import Array
-from edge_pulse.codec.tensors import MAX_TENSORS, Hashes, TensorSet, bytes_of, full_hash
+from edge_pulse.codec.dtypes import FLOAT8, Array
+from edge_pulse.codec.tensors import MAX_TENSORS, Hashes, TensorSet, bytes_of
 from edge_pulse.codec.threads import Background, usable_threads
 from edge_pulse.codec.wire import Bytes, Reader, damaged, varint
 from edge_pulse.errors import NoMemoryError, PatchError, TooLargeError
@@ -22,20 +22,25 @@ OLDEST_FORMAT = 2  # the oldest that is written, since edge-pulse 0.1.0 reads it
 NEWEST_FORMAT = 3
 
 _MAGIC = 0xED
+_MOVES_FORMAT = 3  # it also adds the float8 dtypes
 _BASE_CHECK_BYTES = 4
 _RESULT_CHECK_BYTES = 16
 _HEADER_BYTES = 2 + _BASE_CHECK_BYTES + _RESULT_CHECK_BYTES
 _MODES = 16
+_LEAST_UNCHECKED_BYTES = 16 << 20
 
 _SKETCH_BYTES = 64
 
 
-def encode_patch(old: Mapping[str, object], new: Mapping[str, object]) -> bytes:
+def encode_patch(
+    old: Mapping[str, object], new: Mapping[str, object], *, newest_format: int = NEWEST_FORMAT
+) -> bytes:
     """Return a patch that turns `old` into `new` bit for bit. With `old={}` it is a snapshot.
 
-    Values are NumPy arrays or scalars, or torch tensors on any device.
+    Values are NumPy arrays or scalars, or torch tensors on any device. With `newest_format=2`,
+    edge-pulse 0.1.0 can apply the patch.
     """
-    return encode(*gpu.on_host(old, new), threads=usable_threads())
+    return encode(*gpu.on_host(old, new), threads=usable_threads(), newest_format=newest_format)
 
 
 def apply_patch(
@@ -57,34 +62,70 @@ def encode(
     old: TensorSet, new: TensorSet, *, threads: int = 1, newest_format: int = NEWEST_FORMAT
 ) -> bytes:
     """Return the patch from `old` to `new`. The same sets always give the same bytes."""
-    changed = {name for name in new if new[name].size and not new.keeps(name, old)}
-    # A join would hold the patch twice, and a growing buffer is copied with the GIL held.
-    # Reserved pages cost nothing until they are written.
-    out = io.BytesIO(bytes(sum(new[name].nbytes for name in changed)))
-    out.write(bytes(_HEADER_BYTES) + write_directory(old, new))
-    version = newest_format if len(old) else OLDEST_FORMAT
-    with Background(threads) as background:
-        new.start_hashing(background)
-        background.start(partial(_base_check, old, version), old.nbytes)
-        duplicates = Duplicates(old, new)
-        skipped = 0
-        for index, (name, array) in enumerate(new.items()):
-            if name not in changed:
-                skipped += 1
-            elif duplicate := duplicates.find_or_add(name, index):
-                out.write(varint(skipped * _MODES + duplicate.mode) + varint(duplicate.number))
-                skipped = 0
-            else:
-                for mode, body in write_blocks(old.get(name), array):
-                    out.write(varint(skipped * _MODES + mode))
-                    out.write(body)
-                    skipped = 0
-        background.finish()
+    version = _least_format(new, newest_format)
+    try:
+        changed = {name for name in new if new[name].size and not new.keeps(name, old)}
+        # A join would hold the patch twice, and a growing buffer is copied with the GIL held.
+        # Reserved pages cost nothing until they are written.
+        out = io.BytesIO(bytes(sum(new[name].nbytes for name in changed)))
+        out.write(bytes(_HEADER_BYTES) + write_directory(old, new))
+        with Background(threads) as background:
+            old.start_summing(background)
+            new.start_hashing(background)
+            background.finish()
+            records = _records(old, new, changed, has_moves=newest_format >= _MOVES_FORMAT)
+            for skipped, (mode, body) in background.in_order(records):
+                out.write(varint(skipped * _MODES + mode))
+                out.write(body)
+                version = _MOVES_FORMAT if mode >= Mode.MOVES else version
+    except MemoryError:
+        raise NoMemoryError(
+            f"there is no memory to encode {new.nbytes} bytes of tensors; free some, or publish "
+            "a lower precision"
+        ) from None
     out.truncate()
     out.seek(0)
     out.write(bytes([_MAGIC, version]) + _base_check(old, version))
     out.write(new.digest[:_RESULT_CHECK_BYTES])
     return out.getvalue()
+
+
+def _least_format(new: TensorSet, newest_format: int) -> int:
+    if newest_format not in range(OLDEST_FORMAT, NEWEST_FORMAT + 1):
+        raise PatchError(
+            f"patch format {newest_format!r} cannot be written; "
+            f"choose from {OLDEST_FORMAT} to {NEWEST_FORMAT}"
+        )
+    name = next((name for name in new if new[name].dtype in FLOAT8), None)
+    if name is not None and newest_format < _MOVES_FORMAT:
+        raise PatchError(
+            f"tensor {name!r} is {new[name].dtype}, which patch format {newest_format} cannot "
+            "carry; upgrade edge-pulse where the patch is applied, or convert the tensor"
+        )
+    return OLDEST_FORMAT if name is None else _MOVES_FORMAT
+
+
+def _records(
+    old: TensorSet, new: TensorSet, changed: set[str], has_moves: bool
+) -> Iterator[tuple[Callable[[], tuple[int, Coded]], int]]:
+    """Yield a task for each record, with its size. It also tells how many tensors it skips."""
+
+    def record(skipped: int, write: Callable[[], Coded]) -> tuple[int, Coded]:
+        return skipped, write()
+
+    duplicates = Duplicates(old, new)
+    skipped = 0
+    for index, (name, array) in enumerate(new.items()):
+        if name not in changed:
+            skipped += 1
+            continue
+        if duplicate := duplicates.find_or_add(name, index):
+            writers: Iterable[tuple[Callable[[], Coded], int]] = [(duplicate.coded, 0)]
+        else:
+            writers = block_writers(Tensor.of(old.get(name), array), has_moves)
+        for write, size_bytes in writers:
+            yield partial(record, skipped, write), size_bytes
+            skipped = 0
 
 
 def format_of(patch: Bytes) -> int:
@@ -107,7 +148,20 @@ def _decode(
     if not isinstance(patch, Bytes):
         raise PatchError(f"got a {type(patch).__name__} for a patch; pass encode_patch's bytes")
     reader = Reader(patch)
-    result_check = _read_header(reader, old)
+    version, base_check, result_check = _read_header(reader)
+    # The check only explains a failure, so a large base is not read for it unless there is one.
+    if old.nbytes < _LEAST_UNCHECKED_BYTES:
+        _check_base(old, version, base_check)
+    try:
+        return _read_result(reader, old, result_check, max_bytes, threads)
+    except PatchError:
+        _check_base(old, version, base_check)
+        raise
+
+
+def _read_result(
+    reader: Reader, old: TensorSet, result_check: bytes, max_bytes: int, threads: int
+) -> tuple[TensorSet, dict[str, Array]]:
     entries = read_directory(reader, old)
     claimed_bytes = sum(entry.nbytes for entry in entries.values())
     if claimed_bytes > max_bytes:
@@ -119,6 +173,8 @@ def _decode(
         with Background(threads) as background:
             new, allocated = _read_records(reader, old, entries, background)
             background.finish()
+            new.start_hashing(background)
+            background.finish()
     except MemoryError:
         raise NoMemoryError(
             f"the patch is too large: there is no memory for its {claimed_bytes} bytes"
@@ -129,11 +185,10 @@ def _decode(
 
 
 def _base_check(old: TensorSet, version: int) -> bytes:
-    """The check only explains a failure, which the result's digest would catch in any case."""
     return (old.digest if version == 1 else old.checksum)[:_BASE_CHECK_BYTES]
 
 
-def _read_header(reader: Reader, old: TensorSet) -> bytes:
+def _read_header(reader: Reader) -> tuple[int, bytes, bytes]:
     magic, version = reader.take(2)
     if magic != _MAGIC or not version:
         raise damaged("it does not start like a patch")
@@ -142,12 +197,15 @@ def _read_header(reader: Reader, old: TensorSet) -> bytes:
             f"the patch has the newer format {version}, and this edge-pulse reads up to "
             f"{NEWEST_FORMAT}; upgrade edge-pulse"
         )
-    if reader.take(_BASE_CHECK_BYTES) != _base_check(old, version):
+    return version, bytes(reader.take(_BASE_CHECK_BYTES)), bytes(reader.take(_RESULT_CHECK_BYTES))
+
+
+def _check_base(old: TensorSet, version: int, check: bytes) -> None:
+    if check != _base_check(old, version):
         raise PatchError(
             "the patch was made for another base; apply it to the tensors that it was encoded "
             "from, or use a snapshot"
-        )
-    return bytes(reader.take(_RESULT_CHECK_BYTES))
+        ) from None
 
 
 def _read_records(
@@ -173,16 +231,13 @@ def _read_records(
             arrays[name], hashes[name] = _reinterpret(allocated.get(source), entry), hashes[source]
         else:
             arrays[name] = allocated[name] = np.empty(entry.shape, entry.layout.dtype)
-            read_blocks(reader, mode, old.get(name), arrays[name])
+            read_blocks(reader, mode, Tensor.of(old.get(name), arrays[name]), background)
             hashes[name] = Hashes()
-            background.start(partial(full_hash, arrays[name], hashes[name]), entry.nbytes)
     for name, entry in entries.items():
         if not entry.nbytes:
             arrays[name] = np.empty(entry.shape, entry.layout.dtype)
         elif name not in arrays:
             arrays[name], hashes[name] = _reinterpret(old.get(name), entry), old.hashes[name]
-            if hashes[name].full is None:
-                background.start(partial(full_hash, arrays[name], hashes[name]), entry.nbytes)
     return TensorSet.with_hashes(arrays, hashes), allocated
 
 
@@ -197,6 +252,9 @@ def _reinterpret(source: Array | None, entry: Entry) -> Array:
 class Duplicate(NamedTuple):
     mode: Mode
     number: int
+
+    def coded(self) -> Coded:
+        return self.mode, varint(self.number)
 
 
 _Sketch = tuple[int, bytes]

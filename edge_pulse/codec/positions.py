@@ -27,7 +27,7 @@ def write_positions(hits: Array, counts: list[int], sizes: list[int]) -> bytes:
         listed = hits[hit : hit + count]
         inverted = 2 * count > size
         if inverted:
-            listed = _complement(listed, member, size)
+            listed = complement(listed, member, size)
         head.append(varint(2 * listed.size + inverted))
         listed_counts.append(listed.size)
         if listed.size:
@@ -60,12 +60,12 @@ def read_positions(reader: Reader, sizes: list[int]) -> tuple[Array, list[int]]:
                 raise damaged("a position is outside its tensor")
             listed += member - origin - 1
             origin = end
-        groups.append(_complement(listed, member, size) if inverted else listed)
+        groups.append(complement(listed, member, size) if inverted else listed)
         start, member = start + count, member + size
     return np.concatenate(groups), [group.size for group in groups]
 
 
-def _complement(listed: Array, first: int, size: int) -> Array:
+def complement(listed: Array, first: int, size: int) -> Array:
     """Return the other numbers among the `size` that start at `first`."""
     if listed.size in (0, size):
         return np.arange(first, first + size - listed.size)
@@ -74,10 +74,10 @@ def _complement(listed: Array, first: int, size: int) -> Array:
     return (~present).nonzero()[0] + first
 
 
+def gap_bits(count: int, size: int) -> int:
+    """The best Rice divisor for geometric gaps is the power of two just above half their mean."""
+    return max(((size - count // 2) * 25 // (26 * count)).bit_length() - 1, 0) if count else 0
+
+
 def _widths(counts: list[int], sizes: list[int]) -> Array:
-    # The best Rice divisor for geometric gaps is the power of two just above half their mean.
-    widths = [
-        max(((size - count // 2) * 25 // (26 * count)).bit_length() - 1, 0) if count else 0
-        for count, size in zip(counts, sizes, strict=True)
-    ]
-    return np.array(widths, np.uint64).repeat(counts)
+    return np.array(list(map(gap_bits, counts, sizes)), np.uint64).repeat(counts)

@@ -28,27 +28,6 @@ def changes(old: Array, new: Array) -> Changes:
     return Changes(positions, old.take(positions), new.take(positions))
 
 
-def few_changes(old: Array, new: Array, most: int) -> Changes | None:
-    """Like `changes`, and faster. Gives up, with None, once it is sure to find over `most`."""
-    lane_words = 8 // old.itemsize
-    whole = old.size - old.size % lane_words
-    old_lanes, new_lanes = old[:whole].view(np.uint64), new[:whole].view(np.uint64)
-    lanes, before, after, step = [], [], [], _PIECE_BYTES // 8
-    for start in range(0, old_lanes.size, step):
-        left, right = old_lanes[start : start + step], new_lanes[start : start + step]
-        found = (left != right).nonzero()[0]
-        most -= found.size
-        if most < 0:
-            return None
-        lanes.append(found + start)
-        before.append(left.take(found).view(old.dtype))
-        after.append(right.take(found).view(old.dtype))
-    # The words after the last whole lane make a short one.
-    within = changes(np.concatenate([*before, old[whole:]]), np.concatenate([*after, new[whole:]]))
-    every_lane = np.concatenate([*lanes, [old_lanes.size]])
-    return within._replace(positions=_unfolded(every_lane, within.positions, lane_words))
-
-
 def small_floats(words: Array, least_large: int) -> tuple[Array, Array]:
     """Return the positions and the words of the floats with a magnitude below `least_large`."""
     step = _PIECE_BYTES // words.itemsize

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from blake3 import blake3
 
-from edge_pulse.codec.dtypes import BY_DTYPE, Array
+from edge_pulse.codec.dtypes import BY_DTYPE, NOT_IN_NUMPY, Array
 from edge_pulse.codec.threads import Background
 from edge_pulse.errors import EdgePulseError
 
@@ -40,7 +39,7 @@ def to_array(name: str, value: object) -> Array:
     if array.dtype not in BY_DTYPE:
         raise EdgePulseError(
             f"tensor {name!r} has dtype {array.dtype}; "
-            "convert it to a NumPy numeric or bool dtype, or to bfloat16"
+            "convert it to a NumPy numeric or bool dtype, bfloat16 or float8"
         )
     return array
 
@@ -48,14 +47,15 @@ def to_array(name: str, value: object) -> Array:
 def _from_torch(name: str, tensor: Any, torch: Any) -> Array:
     try:
         tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-        if tensor.dtype == torch.bfloat16:
-            array: Array = tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        if dtype := NOT_IN_NUMPY.get(str(tensor.dtype).removeprefix("torch.")):
+            words = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}"))
+            array: Array = words.numpy().view(dtype)
             return array
         return np.asarray(tensor.numpy())
     except (RuntimeError, TypeError, ValueError) as error:
         raise EdgePulseError(
             f"tensor {name!r} cannot be read as an array ({error}); "
-            "pass a dense tensor that holds data of a NumPy dtype or bfloat16"
+            "pass a dense tensor that holds data of a NumPy dtype, bfloat16 or float8"
         ) from error
 
 
@@ -104,11 +104,6 @@ class Hashes:
 
     full: bytes | None = None
     quick: bytes | None = None
-
-
-def full_hash(array: Array, known: Hashes) -> bytes:
-    known.full = known.full or blake3(bytes_of(array).data).digest()
-    return known.full
 
 
 def _quick_hash(array: Array) -> bytes:
@@ -163,9 +158,16 @@ class TensorSet(Mapping[str, Array]):
             if self.hashes[name].full is None:
                 background.start(partial(self.hash_of, name), array.nbytes)
 
+    def start_summing(self, background: Background) -> None:
+        for name, array in self._arrays.items():
+            if self.hashes[name].quick is None:
+                background.start(partial(self._quick_hash_of, name), array.nbytes)
+
     def hash_of(self, name: str) -> bytes:
         """Return the BLAKE3 hash of one tensor's bytes."""
-        return full_hash(self[name], self.hashes[name])
+        known = self.hashes[name]
+        known.full = known.full or blake3(bytes_of(self[name]).data).digest()
+        return known.full
 
     def keeps(self, name: str, old: "TensorSet") -> bool:
         """Return whether a tensor has the bytes of its namesake. If so, one hash serves both."""

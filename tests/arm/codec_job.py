@@ -4,7 +4,7 @@ import platform
 import sys
 from pathlib import Path
 
-from edge_pulse.codec import EMPTY, decode, encode
+from edge_pulse.codec import EMPTY, decode, encode, native
 
 for path in Path(sys.argv[1]).glob("*.patch"):
     old = decode(EMPTY, path.with_suffix(".base").read_bytes())
@@ -12,4 +12,4 @@ for path in Path(sys.argv[1]).glob("*.patch"):
     path.with_suffix(".decoded").write_bytes(b"".join(new[name].tobytes() for name in sorted(new)))
     path.with_suffix(".base-again").write_bytes(encode(EMPTY, old))
     path.with_suffix(".patch-again").write_bytes(encode(old, new))
-print(platform.machine())
+print(platform.machine(), *(build.variant for build in native.builds()))

@@ -13,7 +13,9 @@ from codec.make_golden import cases as golden_cases
 from edge_pulse import Publisher
 from edge_pulse.bundle.policy import Elu, Linear, PolicyDescription
 from edge_pulse.codec import EMPTY, TensorSet, encode
+from edge_pulse.codec.dtypes import BY_DTYPE
 from edge_pulse_sims.processes import start_command
+from support.blocks import DTYPES, LARGE, SMALL, random_block
 from support.paths import ROOT
 
 ARM_PYTHON = ROOT / ".arm/python"
@@ -24,6 +26,11 @@ def cases():
     """Made here only, since NumPy's random floats need not be the same on two processors."""
     yield from golden_cases()
     rng = np.random.default_rng(0)
+    for seed in range(60):
+        old, new, columns, bits = random_block(seed, SMALL if seed % 4 else LARGE)
+        layouts = (BY_DTYPE[np.dtype(dtype)] for dtype in DTYPES)
+        dtype = next(x.dtype for x in layouts if (x.word, x.mantissa_bits) == (old.dtype, bits))
+        yield f"block {seed}", *({"w": w.view(dtype).reshape(-1, columns)} for w in (old, new))
     for dtype in FLOATS:
         old = rng.normal(0, 0.05, (256, 256))
         for step in (1e-6, 1e-4, 1e-2):
@@ -50,7 +57,7 @@ def made_on_arm(tmp_path_factory):
         (folder / f"{name}.base").write_bytes(encode(EMPTY, old))
         (folder / f"{name}.patch").write_bytes(encode(old, new))
     job = [ARM_PYTHON, ROOT / "tests/arm/codec_job.py", folder]
-    assert subprocess.check_output(job, text=True) == "aarch64\n"
+    assert subprocess.check_output(job, text=True) == "aarch64 neon\n"
     return lambda name: (folder / name).read_bytes()
 
 

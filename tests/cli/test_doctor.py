@@ -271,6 +271,6 @@ def test_a_live_fleet_notices_nothing(doctor, mosquitto, fleet, enroll, caplog):
 def test_the_report_for_people(fleet, no_broker, capsys):
     assert main(["doctor", "--fleet", str(fleet), "--broker", no_broker]) == 1
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[0] for line in lines] == [*["ok"] * 4, "FAIL", "->", "4"]
+    assert [line.split()[0] for line in lines] == [*["ok"] * 5, "FAIL", "->", "5"]
     assert main(["doctor", "--broker", no_broker]) == 1
     assert "--fleet, --identity or both" in capsys.readouterr().err

@@ -57,15 +57,23 @@ def cases():
     cycle = np.resize(weights.ravel()[:61] * 4.0 ** -(np.arange(61) % 7), (1 << 19) + 9)
     nudged = cycle + (rng.random(cycle.size) < 0.0005) * rng.normal(0, 1e-5, cycle.size)
     yield "joined", *pair(cycle, nudged, ml_dtypes.bfloat16)
+    yield "float8", *pair(weights * 20, moved * 20, ml_dtypes.float8_e4m3fn)
+    yield "listed", *pair(weights[0], moved[0], "f4")
+    rare = np.resize(np.r_[np.linspace(0.1, 0.9, 59), 1e-4, -3e-5], 1 << 17)
+    yield "split", *pair(rare, rare + 1e-6 * rng.normal(size=rare.size), ml_dtypes.bfloat16)
+    rows = np.resize(weights[:, :31], (96, 256))
+    still = rows + 3e-4 * rng.normal(size=rows.shape) * (np.arange(96) % 4 > 0)[:, None]
+    yield "lanes and still rows", *pair(rows, still, "f2")
 
 
 def main():
     known = {name for path in GOLDEN.glob("patch_v*.json") for name in json.loads(path.read_text())}
     for name, old, new in cases():
-        if name in known:
-            continue
         old, new = TensorSet(old), TensorSet(new)
         patch = encode(old, new)
+        name += " as moves" * (patch[1] == 3)
+        if name in known or name in ("joined as moves", "two batches as moves"):
+            continue
         path = GOLDEN / f"patch_v{patch[1]}.json"
         golden = json.loads(path.read_text()) if path.exists() else {}
         golden[name] = {

@@ -4,11 +4,12 @@ import base64
 import json
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 import zstandard
 
-from edge_pulse.codec import DEFAULT_MAX_BYTES, EMPTY, apply_patch, decode, encode_patch
+from edge_pulse.codec import DEFAULT_MAX_BYTES, EMPTY, apply_patch, decode, encode_patch, format_of
 from edge_pulse.codec.blocks import Mode
 from edge_pulse.codec.directory import read_directory
 from edge_pulse.codec.wire import Reader, varint
@@ -50,10 +51,32 @@ def refusal(patch, match):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("coder", ["native", "numpy"])
 @pytest.mark.parametrize("name", GOLDEN)
-def test_golden_patches_decode(name):
+def test_golden_patches_decode(name, coder, monkeypatch):
+    monkeypatch.setenv("EDGE_PULSE_CODEC", coder)
     old, patch, digest = golden(name)
     assert decode(old, patch).digest == digest
+
+
+@pytest.mark.parametrize("count", [0, 4, 5])
+def test_a_wrong_count_of_joined_blocks_is_refused(count):
+    old, patch, _ = golden("joined")
+    with pytest.raises(PatchError, match="damaged"):
+        decode(old, patch[: len(HEADER) + 2] + bytes([count]) + patch[len(HEADER) + 3 :])
+
+
+def test_a_patch_has_the_oldest_format_that_can_carry_it():
+    rng = np.random.default_rng(0)
+    old = {"w": rng.normal(size=5000).astype("f4")}
+    new, tiny = {"w": old["w"] + 1e-4}, {"w": old["w"].astype(ml_dtypes.float8_e4m3fn)}
+    assert format_of(encode_patch({}, new)) == format_of(encode_patch(old, old)) == 2
+    assert format_of(encode_patch(old, new)) == format_of(encode_patch({}, tiny)) == 3
+    assert format_of(encode_patch(old, new, newest_format=2)) == 2
+    with pytest.raises(PatchError, match="'w' is float8_e4m3fn, which patch format 2 cannot"):
+        encode_patch({}, tiny, newest_format=2)
+    with pytest.raises(PatchError, match="choose from 2 to 3"):
+        encode_patch(old, new, newest_format=1)
 
 
 @pytest.mark.parametrize(
@@ -66,6 +89,8 @@ def test_golden_patches_decode(name):
         ("unchanged block", Mode.UNCHANGED),
         ("grid", Mode.GRID),
         ("joined", Mode.JOINED),
+        ("full bfloat16 as moves", Mode.MOVES),
+        ("grid as moves", Mode.GRID_MOVES),
     ],
 )
 def test_golden_patches_use_the_mode_that_they_stand_for(name, mode):
@@ -103,8 +128,8 @@ def test_each_cause_has_its_own_message():
     patch = encode_patch(old, new)
     with pytest.raises(PatchError, match="another base"):
         apply_patch(new, patch)
-    with pytest.raises(PatchError, match="newer format 3"):
-        apply_patch(old, patch[:1] + b"\x03" + patch[2:])
+    with pytest.raises(PatchError, match="newer format 4"):
+        apply_patch(old, patch[:1] + b"\x04" + patch[2:])
     with pytest.raises(PatchError, match="damaged"):
         apply_patch(old, b"PK" + patch[2:])
     with pytest.raises(PatchError, match=r"too large.* 80 bytes.* 79"):

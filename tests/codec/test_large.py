@@ -1,4 +1,4 @@
-"""What only large tensors meet: joined blocks, the checksum of the base, and threads."""
+"""What only large tensors meet: several blocks, the checksum of the base, and threads."""
 
 import subprocess
 import sys
@@ -10,7 +10,8 @@ import pytest
 
 from edge_pulse.codec import TensorSet, apply_patch, decode, encode, encode_patch, scan, tensors
 from edge_pulse.codec import patch as patch_module
-from edge_pulse.codec.blocks import BLOCK_WORDS, Mode
+from edge_pulse.codec.blocks import Mode
+from edge_pulse.codec.dtypes import BLOCK_WORDS
 from edge_pulse.errors import PatchError
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -25,8 +26,8 @@ def sparse_update(dtype=BF16, shape=(2 * BLOCK_WORDS + 3,), seed=0):
     return old.astype(dtype), new.astype(dtype)
 
 
-def checked_patch(old, new):
-    patch = encode_patch({"w": old}, {"w": new})
+def checked_patch(old, new, **options):
+    patch = encode_patch({"w": old}, {"w": new}, **options)
     assert apply_patch({"w": old}, patch)["w"].tobytes() == new.tobytes()
     return patch
 
@@ -51,16 +52,11 @@ def hashed(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [BF16, "f2", "f4", ">f4", "f8", "c8"], ids=str)
-@pytest.mark.parametrize("shape", [(BLOCK_WORDS + 1,), (4 * BLOCK_WORDS + 7,), (1201, 999)])
-def test_sparse_blocks_are_joined_and_exact(dtype, shape):
-    patch = checked_patch(*sparse_update(dtype, shape))
-    assert (patch[1], patch[FIRST_RECORD]) == (2, Mode.JOINED)
-
-
-def test_a_busy_block_is_not_joined_to_quiet_ones():
-    old, new = sparse_update()
-    new[:20_000] = 1
-    assert checked_patch(old, new)[FIRST_RECORD] == Mode.CHANGES
+@pytest.mark.parametrize("shape", [(BLOCK_WORDS + 1,), (601, 999)])
+@pytest.mark.parametrize("newest_format", [2, 3])
+def test_sparse_blocks_are_exact(dtype, shape, newest_format):
+    old, new = sparse_update(dtype, shape)
+    assert len(checked_patch(old, new, newest_format=newest_format)) < new.nbytes // 40
 
 
 def test_a_large_grid_keeps_its_coding():
@@ -68,21 +64,14 @@ def test_a_large_grid_keeps_its_coding():
     old = rng.integers(-300, 300, 2 * BLOCK_WORDS)
     new = old + (rng.random(old.size) < 0.01)
     patch = checked_patch(*(steps.astype("f4") * np.float32(0.0123) for steps in (old, new)))
-    assert patch[FIRST_RECORD] == Mode.GRID
+    assert patch[FIRST_RECORD] == Mode.GRID_MOVES
 
 
-@pytest.mark.parametrize("count", [0, 4, 5])
-def test_a_wrong_count_of_joined_blocks_is_refused(count):
-    old, new = sparse_update()
-    patch = bytearray(checked_patch(old, new))
-    patch[FIRST_RECORD + 1] = count
-    with pytest.raises(PatchError, match="damaged"):
-        apply_patch({"w": old}, patch)
-
-
+@pytest.mark.parametrize("blocks", [2, 17])  # a larger base is checked only after a failure
 @pytest.mark.parametrize("position", [0, 77_777, -1])
-def test_one_wrong_bit_in_a_large_base_is_named(position):
-    old, new = sparse_update()
+def test_one_wrong_bit_in_a_large_base_is_named(position, blocks):
+    old, new = (np.resize(x, blocks * BLOCK_WORDS) for x in sparse_update(shape=(100_003,)))
+    new[:] = np.where(np.arange(new.size) < 1000, new, old)
     patch = checked_patch(old, new)
     old.view("u2")[position] ^= 1
     with pytest.raises(PatchError, match="another base"):
@@ -97,14 +86,11 @@ def test_a_base_that_fools_the_checksum_is_still_refused():
         apply_patch({"w": old}, patch)
 
 
-@pytest.mark.parametrize("dtype", ["u2", "u4", "u8"])
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
 @pytest.mark.parametrize("size", [1, 13, 300_001])
-def test_scans_match_plain_comparisons(dtype, size):
+def test_the_scan_matches_a_plain_comparison(dtype, size):
     rng = np.random.default_rng(0)
     old = rng.integers(0, np.iinfo(dtype).max, size + 1, dtype)[1:]  # not aligned to 8 bytes
-    new = old ^ (rng.random(size) < 0.3).astype(dtype)
-    for found, plain in zip(scan.few_changes(old, new, size), scan.changes(old, new), strict=True):
-        assert np.array_equal(found, plain)
     limit = np.iinfo(dtype).max // 20
     positions, words = scan.small_floats(old, limit)
     assert np.array_equal(positions, (old << 1 >> 1 < limit).nonzero()[0])

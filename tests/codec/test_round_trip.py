@@ -5,12 +5,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edge_pulse.codec import EMPTY, TensorSet, apply_patch, decode, encode, encode_patch
-from edge_pulse.codec.blocks import BLOCK_WORDS
+from edge_pulse.codec.dtypes import BLOCK_WORDS, FLOAT8, NOT_IN_NUMPY
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
 NATIVE = sorted({np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + "efdgFDG"}, key=str)
-DTYPES = [*NATIVE, *(dtype.newbyteorder() for dtype in NATIVE if dtype.itemsize > 1), BF16]
-FLOATS = [BF16, *map(np.dtype, ["f2", "f4", "f8", ">f4", "c8"])]
+DTYPES = [
+    *NATIVE,
+    *(dtype.newbyteorder() for dtype in NATIVE if dtype.itemsize > 1),
+    *NOT_IN_NUMPY.values(),
+]
+FLOATS = [BF16, np.dtype(ml_dtypes.float8_e5m2), *map(np.dtype, ["f2", "f4", "f8", ">f4", "c8"])]
 
 
 def contents(tensors):
@@ -18,10 +22,13 @@ def contents(tensors):
 
 
 def round_trip(old, new):
-    """Check that the patch is exact and leaves its base alone, and return its size."""
+    """Check that each format is exact and leaves its base alone, and return the newest's size."""
     before = contents(old)
-    patch = encode_patch(old, new)
-    assert contents(apply_patch(old, patch)) == contents(new)
+    has_float8 = any(tensor.dtype in FLOAT8 for tensor in new.values())
+    for newest_format in [3] if has_float8 else [2, 3]:
+        patch = encode_patch(old, new, newest_format=newest_format)
+        assert patch[1] <= newest_format
+        assert contents(apply_patch(old, patch)) == contents(new)
     assert contents(old) == before
     return len(patch)
 

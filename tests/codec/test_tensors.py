@@ -58,7 +58,7 @@ def test_a_copy_keeps_its_values_and_shares_only_identical_tensors():
         np.zeros(2, "f4,i4"),
         np.zeros(2, "V2"),
         np.zeros(2, "datetime64[s]"),
-        np.zeros(2, ml_dtypes.float8_e5m2),
+        np.zeros(2, ml_dtypes.int4),
         np.ma.masked_array([1, 2], [True, False]),
     ],
 )
@@ -88,6 +88,7 @@ def test_torch_tensors_are_accepted_or_refused_by_name():
         "conjugate": torch.tensor([1 + 2j]).conj(),
         "negated": torch.tensor([1 + 2j]).conj().imag,
         "count": torch.tensor(7),
+        "float8": torch.tensor([1.5, -448]).to(torch.float8_e4m3fn),
     }
     result = apply_patch({}, encode_patch({}, tensors))
     assert {name: (str(array.dtype), array.tolist()) for name, array in result.items()} == {
@@ -96,6 +97,7 @@ def test_torch_tensors_are_accepted_or_refused_by_name():
         "conjugate": ("complex64", [1 - 2j]),
         "negated": ("float32", [-2]),
         "count": ("int64", 7),
+        "float8": ("float8_e4m3fn", [1.5, -448]),
     }
     for value in (torch.eye(2).to_sparse(), torch.empty(2, device="meta")):
         with pytest.raises(EdgePulseError, match="'odd'"):

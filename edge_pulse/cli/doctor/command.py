@@ -32,6 +32,7 @@ from edge_pulse.cli.options import (
     broker_from,
     password_in,
 )
+from edge_pulse.codec import moves, native
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import printable
 from edge_pulse.keys.folders import path_of
@@ -83,6 +84,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _findings(args: argparse.Namespace) -> Iterator[Finding]:
+    yield _check_codec()
     findings, publisher, device = check_keys(args.fleet, args.identity)
     yield from findings
     secret_files = [args.password_file, args.device_password_file, args.key_file]
@@ -105,6 +107,16 @@ def _findings(args: argparse.Namespace) -> Iterator[Finding]:
     except EdgePulseError as error:
         yield failure_of("broker", error)
     yield from forks.findings() if forks else ()
+
+
+def _check_codec() -> Finding:
+    if isinstance(coder := moves.coder(), native.Native):
+        return Finding("codec", "ok", f"patches use the native codec ({coder.variant})")
+    remedy = "install a C compiler, then install edge-pulse again with pip's --no-cache-dir"
+    if native.builds():
+        remedy = f"unset {moves.CHOICE_VARIABLE}"
+    message = "patches use the NumPy codec, which gives the same bytes far more slowly"
+    return Finding("codec", "warning", message, remedy)
 
 
 def _holds_password(table: Table) -> bool:

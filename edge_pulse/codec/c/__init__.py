@@ -1,0 +1,1 @@
+"""The native codec's C sources, and how they are compiled."""

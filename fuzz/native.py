@@ -1,0 +1,34 @@
+"""Fuzzes the native codec under AddressSanitizer and UBSan: `CC=clang python -m fuzz.native`."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+from edge_pulse.codec import native
+from edge_pulse.codec.c import build
+
+_SANITIZE = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+
+
+def harness(folder: Path, variant: str, is_guided: bool) -> Path:
+    """Build moves.c. Only clang has libFuzzer, which guides the inputs by their coverage."""
+    guided = ["-DGUIDED", "-fsanitize=fuzzer"] if is_guided else []
+    program = folder / f"fuzz-{variant}"
+    build.compile_to(program, variant, [*_SANITIZE, *guided, Path(__file__).with_name("moves.c")])
+    return program
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, default=60, help="for each build")
+    parser.add_argument("--out", type=Path, default=Path("runs/fuzz/native"))
+    args = parser.parse_args()
+    (corpus := args.out / "corpus").mkdir(parents=True, exist_ok=True)
+    options = [f"-max_total_time={args.seconds}", "-max_len=256", f"-artifact_prefix={args.out}/"]
+    programs = [harness(args.out, each.variant, is_guided=True) for each in native.builds()]
+    return max(subprocess.call([program, *options, corpus]) for program in programs)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
