@@ -34,7 +34,7 @@ int LLVMFuzzerTestOneInput(const u8 *data, size_t length) {
     u32 size = KINDS[data[KIND] % 8][0], mantissa = KINDS[data[KIND] % 8][1];
     u32 columns = data[COLUMNS] + 1, rows = data[ROWS] % 32 + 1;
     if (data[KIND] >= 248) rows *= 8;
-    if (data[KIND] >= 248 && data[ROWS] >= 224) rows = (1 << 19) / columns;  // the largest block
+    if (data[KIND] >= 248 && data[ROWS] >= 248) rows = (1 << 19) / columns;  // the largest block
     // Exact sizes, so that the sanitizer sees a step past any end.
     u32 count = rows * columns, bytes = count * size;
     u8 *old = malloc(bytes), *new = malloc(bytes), *out = malloc(bytes), *body = calloc(bytes + 16, 1);

@@ -157,11 +157,12 @@ EXPORT i64 write_moves(const u8 *old, const u8 *new, u32 count, u32 columns, u32
     b.form = form_of(size, mantissa, __builtin_ctz(used_bits | 1u << mantissa));
     Writer best = {.at = out, .end = out + most_bytes};
     int is_masked, is_sparse = SPARSE_WORDS * changed < count, has_body = 0;
+    int may_list = is_sparse || count <= MOST_SMALL_WORDS;
     if (count >= 64 && changed >= 24) {
         Model model = {fit_scale(b, changed, &is_masked), {{0, room.levels}, {0, room.levels + MOST_LINES}}};
         if (is_sparse && mantissa && !is_masked && count >= LEAST_SPLIT_WORDS) {
             put_split(&best, b, changed, model.scale, room);
-            is_sparse = 0, has_body = 1;
+            may_list = 0, has_body = 1;
         } else {
             u32 *steps = room.spare + 8 * MOST_LINES;
             fit_levels(b, changed, is_masked, &model, steps, room.spare);
@@ -170,7 +171,7 @@ EXPORT i64 write_moves(const u8 *old, const u8 *new, u32 count, u32 columns, u32
         }
     }
     i64 length = has_body ? padded(&best) - out : most_bytes + 1;
-    if (!has_body || is_sparse || count <= MOST_SMALL_WORDS) {
+    if (!has_body || may_list) {
         Writer listed = {.at = room.bytes, .end = room.bytes + most_bytes};
         put_start(&listed, LISTED, b.form);
         put_list(&listed, b, room.positions, changed, room.spare);

@@ -37,15 +37,16 @@ def write_moves(old: Array, new: Array, columns: int, mantissa_bits: int) -> byt
     used = int(np.bitwise_or.reduce(old[changed] | new[changed])) | 1 << mantissa_bits
     form = Form.of(new.itemsize, mantissa_bits, (used & -used).bit_length() - 1)
     is_sparse, bodies = _SPARSE_WORDS * changed.size < new.size, []
+    may_list = is_sparse or new.size <= _MOST_SMALL_WORDS
     if new.size >= _LEAST_MODELLED_WORDS and changed.size >= _LEAST_MODELLED_CHANGES:
         scale, is_masked = models.fit_scale(form, old, new, changed)
         if is_sparse and form.is_float and not is_masked and new.size >= _LEAST_SPLIT_WORDS:
-            is_sparse, bodies = False, [_split(form, old, new, is_changed, scale)]
+            may_list, bodies = False, [_split(form, old, new, is_changed, scale)]
         else:
             model = models.fit_levels(form, old, new, columns, scale, is_masked)
             if form.is_float or not is_sparse or any(model.axes):
                 bodies = [_modelled(form, old, new, columns, model)]
-    if not bodies or is_sparse or new.size <= _MOST_SMALL_WORDS:
+    if not bodies or may_list:
         write_list(writer := _start(Style.LISTED, form), form, old, new, is_changed)
         bodies.append(writer.padded())
     body = min(bodies, key=len)
