@@ -25,13 +25,8 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("runs/fuzz/native"))
     args = parser.parse_args()
     (corpus := args.out / "corpus").mkdir(parents=True, exist_ok=True)
-    options = [
-        f"-max_total_time={args.seconds}",
-        "-max_len=256",
-        "-entropic_scale_per_exec_time=1",
-        "-print_final_stats=1",
-        f"-artifact_prefix={args.out}/",
-    ]
+    options = [f"-max_total_time={args.seconds}", f"-artifact_prefix={args.out}/", "-max_len=256"]
+    options += ["-entropic_scale_per_exec_time=1", "-print_final_stats=1"]
     programs = [harness(args.out, each.variant, is_guided=True) for each in native.builds()]
     return max(subprocess.call([program, *options, corpus]) for program in programs)
 

@@ -37,6 +37,7 @@ class Wire(msgspec.Struct, frozen=True):
 class Usage(msgspec.Struct, frozen=True):
     cpu_s: float
     peak_bytes: int | None
+    wall_s: float | None = None  # below the CPU time where threads share the work
 
 
 class Cost(msgspec.Struct, frozen=True):

@@ -149,17 +149,22 @@ def _cost(label: str, form: _Format, releases: list[Weights]) -> Cost:
     memory = checked(releases[-2], releases[-1], with_memory=True)
     return Cost(
         fmean(cost.patch_bytes for cost in costs),
-        Usage(median(cost.encode.cpu_s for cost in costs), memory.encode.peak_bytes),
-        Usage(median(cost.apply.cpu_s for cost in costs), memory.apply.peak_bytes),
+        _typical([cost.encode for cost in costs], memory.encode.peak_bytes),
+        _typical([cost.apply for cost in costs], memory.apply.peak_bytes),
     )
+
+
+def _typical(usages: list[Usage], peak_bytes: int | None) -> Usage:
+    wall_s = median(usage.wall_s or usage.cpu_s for usage in usages)
+    return Usage(median(usage.cpu_s for usage in usages), peak_bytes, wall_s)
 
 
 def _metered(call: Callable[[], _Result], with_memory: bool) -> tuple[_Result, Usage]:
     before = _reset_peak_bytes() if with_memory else None
-    started_s = time.process_time()
+    cpu_s, wall_s = time.process_time(), time.perf_counter()
     result = call()
-    cpu_s = time.process_time() - started_s
-    return result, Usage(cpu_s, None if before is None else max(_peak_bytes() - before, 0))
+    cpu_s, wall_s = time.process_time() - cpu_s, time.perf_counter() - wall_s
+    return result, Usage(cpu_s, None if before is None else max(_peak_bytes() - before, 0), wall_s)
 
 
 def _reset_peak_bytes() -> int | None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from edge_pulse_sims.bench.paper.plan import FORMATS
+from edge_pulse_sims.bench.plan import OURS
 from edge_pulse_sims.bench.results import Workload
 
 _PARAMETERS = 7e9
@@ -42,9 +43,12 @@ def syncs(model: Workload | None) -> list[Sync]:
         scale = _PARAMETERS / model.values
         for label, cost in model.costs.items():
             size_bytes, name = scale * cost.patch_bytes, f"scaled: {FORMATS[label]}"
-            encode_s, apply_s = scale * cost.encode.cpu_s, scale * cost.apply.cpu_s
+            usages = cost.encode, cost.apply
             rows += [
                 Sync(f"{name}, coding free", size_bytes),
-                Sync(f"{name}, coding timed", size_bytes, encode_s, apply_s),
+                Sync(f"{name}, coding timed", size_bytes, *(scale * u.cpu_s for u in usages)),
             ]
+            if label == OURS and all(usage.wall_s for usage in usages):  # the others use one thread
+                wall_s = (scale * (usage.wall_s or 0) for usage in usages)
+                rows.append(Sync(f"{name}, coding timed on all cores", size_bytes, *wall_s))
     return rows
