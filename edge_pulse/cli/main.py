@@ -9,12 +9,13 @@ import inspect
 import io
 import logging
 import sys
-from importlib.metadata import entry_points, version
+from importlib.metadata import entry_points
 
 from edge_pulse.cli import config
 from edge_pulse.cli.parser import Parser
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import printable
+from edge_pulse.version import VERSION
 
 _COMMANDS = "edge_pulse.commands"
 _INTERRUPTED = 130
@@ -49,7 +50,7 @@ def _parser(chosen: str) -> Parser:
     parser = Parser(
         prog="edge-pulse", description="Keep robots on bad networks running the newest policy."
     )
-    parser.add_argument("--version", action="version", version=version("edge-pulse"))
+    parser.add_argument("--version", action="version", version=VERSION)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     commands = entry_points(group=_COMMANDS)
     for command in commands.select(name=chosen) or commands:

@@ -25,6 +25,8 @@ HEAD_EVERY_S = 30.0
 NO_BASE = b""
 # The audience of a transfer that devices share, and may use only with a head of their own.
 ASSIGNED = "assigned"
+# Every device reads this patch format, and one that names none reads no later one.
+COMMON_FORMAT = 2
 
 _Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
 _Base = Annotated[bytes, Meta(max_length=32)]
@@ -32,6 +34,7 @@ Id = Annotated[bytes, Meta(max_length=12)]
 Nested = Annotated[bytes, Meta(max_length=512)]
 _Version = Annotated[int, Meta(ge=1, le=MAX_VERSION)]
 _Index = Annotated[int, Meta(ge=0, lt=MAX_CHUNKS)]
+PatchFormat = Annotated[int, Meta(ge=COMMON_FORMAT, le=255)]
 
 
 class Head(Struct, frozen=True, array_like=True):
@@ -86,6 +89,14 @@ class Chunk(Struct, frozen=True, array_like=True):
     data: bytes
 
 
+class Format3Chunk(Chunk, frozen=True):
+    """A Chunk of a transfer that needs patch format 3.
+
+    A device that lacks the format drops this kind unread, whether it comes by a race, by a replay,
+    or from its own disk after a downgrade. So it never takes a sound patch for a damaged one.
+    """
+
+
 class Offer(Struct, frozen=True, array_like=True):
     """Tells one device what to fetch, and which transfer it should give up."""
 
@@ -116,6 +127,7 @@ class Status(Struct, frozen=True, array_like=True):
     wants_newest: bool
     epoch: Epoch = 1
     content_key_id: Id = b""
+    newest_format: PatchFormat = COMMON_FORMAT
 
 
 class Grant(Struct, frozen=True, array_like=True):
@@ -127,13 +139,14 @@ class Grant(Struct, frozen=True, array_like=True):
 
 
 class Fetch(Struct, frozen=True, array_like=True):
-    """Asks for chunks. `base` and `version` let a restarted publisher rebuild the transfer."""
+    """Asks for chunks. The other fields let a restarted publisher rebuild the transfer."""
 
     certificate: Nested
     id: Id
     base: _Base
     version: _Version
     indexes: Annotated[tuple[_Index, ...], Meta(max_length=MAX_FETCH_CHUNKS)]
+    newest_format: PatchFormat = COMMON_FORMAT
 
 
 class Package(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from edge_pulse.protocol.messages import MAX_VERSION, Id, Nested
+from edge_pulse.protocol.messages import COMMON_FORMAT, MAX_VERSION, Id, Nested, PatchFormat
 from edge_pulse.trust.credentials import Epoch, Name
 
 TAG_BYTES = 8
@@ -71,6 +71,8 @@ class Report(Struct, frozen=True, array_like=True):
     wants_answer: bool
     is_last: bool
     body: bytes  # encrypted on an encrypted fleet
+    newest_format: PatchFormat = COMMON_FORMAT
+    software: Annotated[str, Meta(max_length=32)] = "0.1.0"  # the only version that names none
 
 
 class Farewell(Struct, frozen=True, array_like=True):

@@ -21,7 +21,10 @@ class Topics:
         self._prefix = f"ep/{fleet_id}/{topic_level(channel)}"
         self.head = f"{self._prefix}/head"
         self.step = f"{self._prefix}/step"
-        self.crowd = f"{self._prefix}/chunk/crowd/offer"  # where an ACL for chunks allows it
+        # These two are where an ACL for chunks allows them.
+        self.format3_step = f"{self._prefix}/chunk/3/step"
+        self.crowd = f"{self._prefix}/chunk/crowd/offer"
+        self.steps = self.step, self.format3_step
         self.from_any_device = f"{self._prefix}/from/+"
         self.up_from_any_device = f"{self._prefix}/up/+"
 

@@ -18,6 +18,7 @@ from edge_pulse.protocol.messages import (
     Chunk,
     CrowdOffer,
     Fetch,
+    Format3Chunk,
     Grant,
     Head,
     Offer,
@@ -60,6 +61,7 @@ _KINDS: dict[int, type[Message | TrustList]] = dict(
             Pull,
             CrowdOffer,
             RunPiece,
+            Format3Chunk,
         ),
         start=1,
     )

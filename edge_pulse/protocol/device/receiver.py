@@ -16,6 +16,7 @@ from collections.abc import Callable
 from math import inf
 from random import Random
 
+from edge_pulse.codec import NEWEST_FORMAT
 from edge_pulse.errors import MessageError
 from edge_pulse.protocol.actions import (
     Action,
@@ -115,7 +116,7 @@ class Receiver:
         self._stream.restart()
         self._asking.reset()
         topics = (self._topics.to_device(self._identity.name), self._topics.head)
-        self._actions.append(Subscribe((*topics, self._topics.step) if self.streaming else topics))
+        self._actions.append(Subscribe(topics + self._topics.steps if self.streaming else topics))
         self._status_at = self._ask_at = now + self._rng.uniform(0.02, _GAP_GRACE_S)
 
     def disconnected(self) -> None:
@@ -169,7 +170,7 @@ class Receiver:
         elif isinstance(message, Offer):
             self._on_offer(message.transfer, target)
         elif isinstance(message, Chunk):
-            self._on_chunk(now, message, target, payload, pushed=topic == self._topics.step)
+            self._on_chunk(now, message, target, payload, pushed=topic in self._topics.steps)
 
     def show_status(self, now: float) -> None:
         """Tell the publisher soon where this device stands."""
@@ -237,7 +238,7 @@ class Receiver:
                 self._stream.rejoin(now)
                 message = "caught up; taking every step patch again"
                 self._actions += [
-                    Subscribe((self._topics.step,)),
+                    Subscribe(self._topics.steps),
                     Notice("link_recovered", message, logging.INFO),
                 ]
         actions, self._actions = self._actions, []
@@ -267,9 +268,7 @@ class Receiver:
             self._forget_obsolete()
         if self.online and self.streaming != was_streaming:
             self._stream.restart()
-            self._actions.append(
-                (Subscribe if self.streaming else Unsubscribe)((self._topics.step,))
-            )
+            self._actions.append((Subscribe if self.streaming else Unsubscribe)(self._topics.steps))
 
     def _forget_obsolete(self) -> None:
         self._downloads = {
@@ -358,15 +357,16 @@ class Receiver:
             self._on_pushed(now, chunk, download)
 
     def _on_pushed(self, now: float, chunk: Chunk, download: Download) -> None:
-        if len(download.chunks) > 1:
+        is_first = len(download.chunks) == 1
+        if not is_first:
             self._window.observe_gap(now - self._pushed_at)
         self._pushed_at = now
         is_last = chunk.index == chunk.transfer.chunk_count - 1
         download.pushed_until = now + (_GAP_GRACE_S if is_last else self._window.arrival_s)
-        if self._stream.is_backlogged(now, chunk.sent_ms):
+        if self._stream.is_backlogged(now, chunk.sent_ms, is_first):
             self._leave_stream(now, Reconnect())
         elif len(self._downloads) >= MAX_DOWNLOADS:
-            self._leave_stream(now, Unsubscribe((self._topics.step,)))
+            self._leave_stream(now, Unsubscribe(self._topics.steps))
 
     def _leave_stream(self, now: float, how: Action) -> None:
         self._stream.leave(now)
@@ -405,8 +405,8 @@ class Receiver:
             if fresh := [index for index in indexes if index not in already_asked]:
                 self._actions.append(Subscribe(self._chunk_topics(fresh)))
             transfer, version = download.transfer, download.target.head.version
-            certificate = self._identity.certificate
-            self._send(Fetch(certificate, transfer.id, transfer.base, version, tuple(indexes)))
+            wanted = transfer.id, transfer.base, version, tuple(indexes)
+            self._send(Fetch(self._identity.certificate, *wanted, NEWEST_FORMAT))
 
     def _join_or_leave_crowd(self) -> None:
         """While it waits for the offer of a snapshot, that may come on a shared topic."""
@@ -438,8 +438,8 @@ class Receiver:
             wants_newest = best.missing_bytes > 0 and best.target != self._heads.newest
         head = self._heads.newest.message if self._heads.newest else b""
         keys = self._wire.epoch, self._wire.fleet.content_key_id
-        certificate = self._identity.certificate
-        self._send(Status(certificate, self._instance, self._heads.base, head, wants_newest, *keys))
+        who = self._identity.certificate, self._instance
+        self._send(Status(*who, self._heads.base, head, wants_newest, *keys, NEWEST_FORMAT))
         self._status_sent_at = now
         self._status_at = now + STATUS_EVERY_S * self._rng.uniform(0.75, 1.25)
         self._ask_at = now + self._asking.next_delay_s()

@@ -13,6 +13,7 @@ from random import Random
 
 from msgspec.structs import asdict, replace
 
+from edge_pulse.codec import NEWEST_FORMAT
 from edge_pulse.protocol.actions import Action, Notice, Publish
 from edge_pulse.protocol.pacing import Backoff
 from edge_pulse.protocol.reports import (
@@ -26,6 +27,7 @@ from edge_pulse.protocol.reports import (
     ReportBody,
 )
 from edge_pulse.protocol.wire import Wire
+from edge_pulse.version import VERSION
 
 LEAST_SPACING_S = 0.5
 _IDLE_S = 60.0
@@ -215,6 +217,8 @@ class Reporter:
             wants_answer and not is_last,
             is_last,
             self._wire.seal_report_body(news),
+            NEWEST_FORMAT,
+            VERSION,
         )
         return Publish(self._topic, self._wire.seal(report))
 

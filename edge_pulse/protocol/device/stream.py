@@ -2,7 +2,8 @@
 
 A backlog is invisible from inside it: patches keep arriving in order, only later and later. So
 each chunk carries the sender's clock, and the device watches the difference from its own grow.
-Neither clock has to be right.
+Neither clock has to be right. Only the wait before a transfer's first chunk is a backlog: its later
+chunks wait for the earlier ones, which the device needs in any case.
 """
 
 from math import inf
@@ -28,13 +29,13 @@ class StreamChoice:
         """Forget the delays of an earlier session."""
         self._least_delay_s, self._sampled_at, self._late_chunks = inf, inf, 0
 
-    def is_backlogged(self, now: float, sent_ms: int) -> bool:
-        """Take note of a pushed chunk."""
+    def is_backlogged(self, now: float, sent_ms: int, is_first: bool) -> bool:
+        """Take note of a pushed chunk, which may be the first to arrive of its transfer."""
         delay_s = now - sent_ms / 1000
         drift_s = _DRIFT * max(now - self._sampled_at, 0)
         self._least_delay_s, self._sampled_at = min(self._least_delay_s + drift_s, delay_s), now
         late = delay_s > self._least_delay_s + MAX_BACKLOG_S
-        self._late_chunks = self._late_chunks + 1 if late else 0
+        self._late_chunks = self._late_chunks + 1 if late and (is_first or self._late_chunks) else 0
         return self._late_chunks >= 2  # one alone may just have been overtaken
 
     def leave(self, now: float) -> None:
