@@ -31,3 +31,10 @@ class StoreError(EdgePulseError):
 
 class DamageError(StoreError):
     """A stored file can be read, but does not hold what was written to it."""
+
+
+def out_of_memory(doing: str) -> EdgePulseError:
+    return EdgePulseError(
+        f"there is not enough memory to {doing}; nothing that was stored is lost, so free some "
+        "memory or raise its limit, and try again"
+    )

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from edge_pulse.errors import EdgePulseError
+from edge_pulse.errors import EdgePulseError, out_of_memory
 from edge_pulse.events import Repeats, emit, logger
 
 _RETRY_S = 2.0
@@ -38,6 +38,10 @@ class Worker:
                 continue
             except (EdgePulseError, OSError) as error:
                 if message := repeats.wording(time.monotonic(), str(error)):
+                    emit("store_error", message, logging.ERROR)
+            except MemoryError:
+                problem = str(out_of_memory(f"go on in {self._thread.name}"))
+                if message := repeats.wording(time.monotonic(), problem):
                     emit("store_error", message, logging.ERROR)
             except Exception as error:
                 problem = f"unexpected error in {self._thread.name}: {error!r}"

@@ -143,7 +143,7 @@ def sender(_: Path) -> Target:
             actions: list[object] = []
             for now, topic, payload in _conversation(data, DEVICE.signing_key):
                 machine.receive(now, topic, payload)
-                actions += machine.poll(now, room=8)
+                actions += samples.polled(machine, catalogue, now)
             return actions
 
     base = content(3).digest

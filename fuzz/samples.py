@@ -18,6 +18,7 @@ from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.report_writer import ReportWriter
 from edge_pulse.codec import TensorSet
 from edge_pulse.disk import Disk
+from edge_pulse.protocol.actions import Action
 from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.protocol.wire import Wire
 from edge_pulse.subscribing.core import SubscriberCore
@@ -77,6 +78,15 @@ def sender(channel: Channel, **options: Any) -> Sender:
     machine = Sender(PUBLISHER, CHANNEL, channel, reports, Random(0), **options)
     machine.connected(0.0)
     return machine
+
+
+def polled(machine: Sender, channel: Channel, now: float) -> list[Action]:
+    """With each Job run at once."""
+    actions = machine.poll(now, room=8)
+    while job := machine.job:
+        job.run(channel)
+        actions += machine.poll(now, room=8)
+    return actions
 
 
 def catalogue_file() -> bytes:

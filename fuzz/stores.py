@@ -106,7 +106,7 @@ def catalogue(scratch: Path) -> Target:
         sender = samples.sender(channel, pushed=channel.releases.newest())
         for request in requests:
             sender.receive(0.0, "", request)
-            sender.poll(0.0, room=8)
+            samples.polled(sender, channel, 0.0)
 
     uses = (
         serve,

@@ -16,6 +16,7 @@ from edge_pulse.catalogue.schema import ADD_BOOKMARKS, ADD_ROLLBACKS, MIGRATE_RO
 from edge_pulse.catalogue.versions import Content, Versions
 from edge_pulse.errors import EdgePulseError, StoreError
 from edge_pulse.protocol.publisher.plan import Assignment, Entry, Plan, Route
+from edge_pulse.protocol.reports import tag_of
 
 MAX_ROLLBACKS = 100_000  # per channel
 MAX_BOOKMARKS = 64  # per channel
@@ -69,8 +70,18 @@ class Channel:
                 self._plan, self._revision = Plan(self.entry(), exceptions, top), revision
         return self._plan
 
-    def route(self, base: bytes, version: int) -> Route | None:
-        return self.releases.route(base, version)
+    def digest_of(self, version: int) -> bytes | None:
+        found = self.versions.content_of(version)
+        return found.digest if found else None
+
+    def least_format(self, digest: bytes) -> int:
+        return self.versions.least_format(tag_of(digest))
+
+    def route(self, base: bytes, version: int, newest_format: int) -> Route | None:
+        return self.releases.route(base, version, newest_format)
+
+    def is_quick(self, base: bytes, version: int, newest_format: int) -> bool:
+        return self.releases.is_quick(base, version, newest_format)
 
     def version_above(self, version: int, digest: bytes) -> int:
         if (found := self.versions.highest_of(digest)) > version:

@@ -89,6 +89,10 @@ class Database:
                 yield database
 
     @property
+    def folder(self) -> Path:
+        return self._path.parent
+
+    @property
     def lacks_room(self) -> bool:
         """Whether the disk was too full to connect at the last try."""
         return not isinstance(self._connection, sqlite3.Connection)

@@ -1,23 +1,33 @@
 """One channel's releases as patches and snapshots, and the cheapest route between two of them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from edge_pulse import codec
 from edge_pulse.bundle.release import action_error_of
+from edge_pulse.catalogue.blobs import Blob, set_aside
 from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.formats import encode, least_format_of
 from edge_pulse.catalogue.schema import ADD_RETENTION
 from edge_pulse.catalogue.versions import Content, Publication, Versions
-from edge_pulse.codec import EMPTY, TensorSet
-from edge_pulse.errors import PatchError, StoreError
-from edge_pulse.protocol.messages import MAX_PATCHES, NO_BASE
-from edge_pulse.protocol.publisher.plan import Entry, Route
+from edge_pulse.codec import EMPTY, NEWEST_FORMAT, TensorSet
+from edge_pulse.errors import EdgePulseError, NoMemoryError, PatchError, StoreError
+from edge_pulse.protocol.messages import (
+    COMMON_FORMAT,
+    MAX_PATCH_BYTES,
+    MAX_PATCHES,
+    MAX_STREAMED_BYTES,
+    NO_BASE,
+    transfer_frames,
+)
+from edge_pulse.protocol.publisher.plan import Data, Entry, Route, parts_of
 from edge_pulse.protocol.reports import tag_of
 
 MAX_REPLAY = 32  # patches between two stored snapshots
-_PART_BYTES = 8 * 2**20
+_PART_BYTES = 2**20
 _ANY_SIZE = 2**62  # our own patches; the size was checked when they were published
 
 
@@ -40,6 +50,17 @@ class _Row(NamedTuple):
     @property
     def entry(self) -> Entry:
         return Entry(self.version, self.digest, self.patch_bytes or self.snapshot_bytes or 0)
+
+
+class _Way(NamedTuple):
+    """Patches that are stored, or were just encoded."""
+
+    base: bytes
+    patches: Sequence[Blob | bytes]
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.patches))
 
 
 class Releases:
@@ -83,34 +104,63 @@ class Releases:
                 if row.version > after:
                     yield row.entry, self._content(rows, index)
 
-    def add(self, build: Callable[[TensorSet], TensorSet], who: str = "") -> Entry:
-        """Store `build(previous content)` as the next version."""
-        newest = None
+    def add(
+        self,
+        build: Callable[[TensorSet], TensorSet],
+        who: str = "",
+        newest_format: int = NEWEST_FORMAT,
+        copy: Callable[[TensorSet], TensorSet] | None = None,
+    ) -> Entry:
+        """Store `build(previous content)` as the next version.
+
+        With `copy`, that content is only borrowed. It is copied once the previous one has been
+        let go of, so that a large release takes the room of one and not of two.
+        """
+        previous, patches = EMPTY, {}
         with suppress(StoreError):  # damaged history must not stop new releases
-            newest = self.newest_content()
-        content = build(newest[1] if newest else EMPTY)
-        return self._db.write(lambda: self._add(content, who))
+            previous = (self.newest_content() or (None, EMPTY))[1]
+        content = build(previous)
+        if copy:
+            if previous:
+                patches[previous.digest] = self._out_of_the_way(
+                    encode(previous, content, newest_format)
+                )
+            del previous
+            self._cache.make_room()
+            content = copy(content)
+        return self._db.write(lambda: self._add(content, who, newest_format, patches))
 
     def reissue_above(self, version: int, who: str) -> None:
         """Repeat the newest release under the next version, unless it is above `version`."""
         newest = self.newest()
         if newest and newest.version <= version:
             content = self._db.unlocked(newest.digest, lambda: self._tensors(newest.digest))
-            self._add(content, who)
+            self._add(content, who, COMMON_FORMAT, {})
 
     def keep(self, content: Content, was_stable: bool = False) -> None:
         """Store a snapshot that the history's pruning leaves alone."""
         digest = content.digest
         if self._versions.kept_with(digest) is None:
-            snapshot = self._db.unlocked((NO_BASE, digest), lambda: self._snapshot_of(digest))
-            self._add_blob(content.origin, "kept", snapshot)
+            snapshot = self._db.unlocked(
+                (NO_BASE, digest), lambda: encode(EMPTY, self._tensors(digest), NEWEST_FORMAT)
+            )
+            self._blob(content.origin, "kept").write(snapshot)
         self._versions.note_kept(content, was_stable)
 
     def verify(self, digest: bytes) -> None:
         """Raises StoreError unless this content can be rebuilt, as it must be to be served."""
         self._tensors(digest)
 
-    def route(self, base: bytes, version: int) -> Route | None:
+    def is_quick(self, base: bytes, version: int, newest_format: int) -> bool:
+        with self._db.reading():
+            rows = self._rows(limit=2, up_to=version)
+            if len(rows) < 2 or rows[1].version != version or rows[0].digest != base:
+                found = self._versions.content_of(version)
+                return found is None or found.digest == base
+            is_small = 0 < (rows[1].patch_bytes or 0) <= MAX_STREAMED_BYTES
+            return is_small and self._blob(version, "patch").format <= newest_format
+
+    def route(self, base: bytes, version: int, newest_format: int = NEWEST_FORMAT) -> Route | None:
         with self._db.reading():
             rows = self._rows()
             end = next((i for i, row in enumerate(rows) if row.version == version), None)
@@ -119,7 +169,9 @@ class Releases:
                 return None
             digest = found.digest
             if base == digest:
-                return Route(base, digest, [])
+                return self._route(_Way(base, []), digest)
+            if self._versions.least_format(tag_of(digest)) > newest_format:
+                return None
             start = None
             if end is not None:
                 oldest = max(end - self.retention().releases, 0)
@@ -127,52 +179,84 @@ class Releases:
                     (i for i in range(end, oldest - 1, -1) if rows[i].digest == base), None
                 )
             if start is None or end is None:
-                best = self._direct_route(rows, base, digest)
+                is_recent = any(r.digest == base for r in rows[-self.retention().releases - 1 :])
+                is_kept = is_recent or self._versions.kept_with(base)
+                best = self._direct(base, digest, newest_format) if is_kept else None
             else:
-                best = self._patched_route(rows, start, end)
+                best = self._patched(rows[start : end + 1], newest_format)
                 if best and start == end - 1:
-                    return best
+                    return self._route(best, digest)
             # A snapshot is only worth encoding if it has a chance to be smaller.
             usual_bytes = next((r.snapshot_bytes for r in reversed(rows) if r.snapshot_bytes), 0)
-            if best and _bytes_of(best) < 0.9 * usual_bytes:
-                return best
-            snapshot = Route(NO_BASE, digest, [self._snapshot_of(digest)])
-            return best if best and _bytes_of(best) < _bytes_of(snapshot) else snapshot
+            if not (best and best.size < 0.9 * usual_bytes):
+                snapshot = _Way(NO_BASE, [encode(EMPTY, self._tensors(digest), newest_format)])
+                best = best if best and best.size < snapshot.size else snapshot
+            return self._route(best, digest)
 
-    def _direct_route(self, rows: list[_Row], base: bytes, digest: bytes) -> Route | None:
-        """Return one patch that leads backwards, or from or to a kept content."""
-        is_recent = any(row.digest == base for row in rows[-self.retention().releases - 1 :])
-        if not is_recent and self._versions.kept_with(base) is None:
-            return None
-        try:
-            patch = codec.encode(self._tensors(base), self._tensors(digest))
-        except StoreError:
-            return None
-        return Route(base, digest, [patch])
-
-    def _patched_route(self, rows: list[_Row], start: int, end: int) -> Route | None:
-        """Return the stored patches or one direct patch, whichever is smaller."""
-        base, digest, steps = rows[start].digest, rows[end].digest, rows[start + 1 : end + 1]
+    def _patched(self, rows: list[_Row], newest_format: int) -> _Way | None:
+        """Return the stored patches along these rows or one direct patch, whichever is smaller."""
+        base, digest, steps = rows[0].digest, rows[-1].digest, rows[1:]
+        blobs = [self._blob(row.version, "patch") for row in steps]
         is_chained = len(steps) <= MAX_PATCHES and all(row.patch_bytes for row in steps)
-        if len(steps) > 1 or not is_chained:
-            try:
-                direct = codec.encode(self._content(rows, start), self._content(rows, end))
-            except StoreError:
-                return None  # the past is damaged, but a snapshot may still be possible
-            if not is_chained or len(direct) <= sum(row.entry.patch_bytes for row in steps):
-                return Route(base, digest, [direct])
-        return Route(base, digest, [self._blob(row.version, "patch") for row in steps])
+        if not is_chained or any(blob.format > newest_format for blob in blobs):
+            return self._direct(base, digest, newest_format)
+        chain = _Way(base, blobs)
+        if len(steps) > 1:
+            with suppress(MemoryError):  # the stored patches need none
+                direct = self._direct(base, digest, newest_format)
+                return direct if direct is None or direct.size <= chain.size else chain
+        return chain
 
-    def _add(self, content: TensorSet, who: str) -> Entry:
-        rows, digest, blobs = self._rows(), content.digest, {}
+    def _direct(self, base: bytes, digest: bytes, newest_format: int) -> _Way | None:
+        try:
+            # The target comes first, since it takes the place of what the cache holds.
+            old, new = self._cache.get(base), self._tensors(digest)
+            patch = encode(old or self._tensors(base), new, newest_format)
+        except StoreError:
+            return None  # the past is damaged, but a snapshot may still be possible
+        return _Way(base, [patch]) if codec.format_of(patch) <= newest_format else None
+
+    def _route(self, way: _Way, digest: bytes) -> Route:
+        sizes = [len(patch) for patch in way.patches]
+        opening, *frames = transfer_frames(sizes)
+
+        def parts() -> Iterator[bytes]:
+            yield opening
+            for frame, patch in zip(frames, way.patches, strict=True):
+                yield frame
+                yield from (
+                    patch.parts() if isinstance(patch, Blob) else parts_of(patch, _PART_BYTES)
+                )
+
+        size = len(opening) + sum(map(len, frames)) + sum(sizes)
+        formats = [p.format if isinstance(p, Blob) else codec.format_of(p) for p in way.patches]
+        data = set_aside(self._db.folder, size, parts)
+        return Route(way.base, digest, data, max([COMMON_FORMAT, *formats]))
+
+    def _out_of_the_way(self, patch: bytes) -> Data:
+        return set_aside(self._db.folder, len(patch), partial(parts_of, patch, _PART_BYTES))
+
+    def _add(
+        self, content: TensorSet, who: str, newest_format: int, patches: dict[bytes, Data]
+    ) -> Entry:
+        """`patches` are those that are encoded already, by their bases."""
+        rows, digest = self._rows(), content.digest
+        blobs: dict[str, Data] = {}
         retention = self._stored_retention() or self._inherited_retention(rows)
         if rows:
             base = rows[-1].digest
-            if patch := self._db.unlocked((base, digest), lambda: self._patch(base, content)):
+            if patch := patches.get(base) or self._db.unlocked(
+                (base, digest), lambda: self._patch(base, content, newest_format)
+            ):
                 blobs["patch"] = patch
         if not blobs or _needs_snapshot(rows, retention):
             blobs["snapshot"] = self._db.unlocked(
-                (NO_BASE, digest), lambda: codec.encode(EMPTY, content)
+                (NO_BASE, digest), lambda: encode(EMPTY, content, newest_format)
+            )
+        if (largest := max(map(len, blobs.values()))) > MAX_PATCH_BYTES:
+            raise EdgePulseError(
+                f"the release takes {largest} bytes when coded, and a device can fetch at most "
+                f"{MAX_PATCH_BYTES}; publish it at a lower precision, or in parts on two channels"
             )
         sizes, now = {kind: len(blob) for kind, blob in blobs.items()}, self._wall_clock()
         row = _Row(self._versions.next(), digest, sizes.get("patch"), sizes.get("snapshot"))
@@ -185,7 +269,7 @@ class Releases:
             *row,
         )
         for kind, blob in blobs.items():
-            self._add_blob(row.version, kind, blob)
+            self._blob(row.version, kind).write(blob)
         self._versions.note_published(
             Publication(
                 row.version, tag_of(digest), now, who, row.entry.patch_bytes, content.nbytes
@@ -193,7 +277,9 @@ class Releases:
         )
         if (error := action_error_of(content)) is not None:
             self._versions.note_action_error(row.version, error)
-        self._cache.put(content, is_newest=True)
+        if (least_format := least_format_of(content)) > COMMON_FORMAT:
+            self._versions.note_least_format(tag_of(digest), least_format)
+        self._cache.put(content, row.version)
         return row.entry
 
     def _stored_retention(self) -> Retention | None:
@@ -212,14 +298,11 @@ class Releases:
         self.retain(len(rows) if is_long else None, size if is_large else None)
         return self.retention()
 
-    def _patch(self, base: bytes, content: TensorSet) -> bytes | None:
+    def _patch(self, base: bytes, content: TensorSet, newest_format: int) -> bytes | None:
         try:
-            return codec.encode(self._from_history(base), content)
+            return encode(self._from_history(base), content, newest_format)
         except StoreError:
             return None  # a snapshot starts the history anew
-
-    def _snapshot_of(self, digest: bytes) -> bytes:
-        return codec.encode(EMPTY, self._tensors(digest))
 
     def _prune(self, rows: list[_Row], retention: Retention) -> None:
         """Drop the oldest rows, always up to a snapshot, from which the rest can be rebuilt."""
@@ -235,11 +318,12 @@ class Releases:
         for rows_of in ("releases WHERE", "blobs WHERE kind != 'kept' AND"):
             self._db.run(f"DELETE FROM {rows_of} channel = ? AND version < ?", self._channel, first)
 
-    def _rows(self, limit: int = -1) -> list[_Row]:
+    def _rows(self, limit: int = -1, up_to: int | None = None) -> list[_Row]:
         """Return the newest `limit` rows, oldest first."""
+        bound = "" if up_to is None else f"AND version <= {up_to:d}"
         query = (
             "SELECT version, digest, patch_bytes, snapshot_bytes FROM releases "
-            "WHERE channel = ? ORDER BY version DESC LIMIT ?"
+            f"WHERE channel = ? {bound} ORDER BY version DESC LIMIT ?"
         )
         return self._db.rows(_Row, query, self._channel, limit)[::-1]
 
@@ -248,9 +332,9 @@ class Releases:
             return content
         if kept := self._versions.kept_with(digest):
             with suppress(PatchError):
-                content = codec.decode(EMPTY, self._blob(kept.origin, "kept"), max_bytes=_ANY_SIZE)
+                content = self._decoded(EMPTY, kept.origin, "kept")
                 if content.digest == digest:
-                    self._cache.put(content, is_newest=False)
+                    self._cache.put(content, version=0)
                     return content
         return self._from_history(digest)
 
@@ -273,11 +357,9 @@ class Releases:
             start -= 1
         try:
             if content is None:
-                snapshot = self._blob(rows[start].version, "snapshot")
-                content = codec.decode(EMPTY, snapshot, max_bytes=_ANY_SIZE)
+                content = self._decoded(EMPTY, rows[start].version, "snapshot")
             for row in rows[start + 1 : index + 1]:
-                patch = self._blob(row.version, "patch")
-                content = codec.decode(content, patch, max_bytes=_ANY_SIZE)
+                content = self._decoded(content, row.version, "patch")
             if content.digest != rows[index].digest:
                 raise PatchError("its digest is wrong")
         except PatchError as error:
@@ -285,21 +367,19 @@ class Releases:
                 f"version {rows[index].version} of channel {self._channel!r} is damaged in the "
                 f"catalogue ({error}); publish again, or restore the fleet folder from a backup"
             ) from error
-        self._cache.put(content, is_newest=index == len(rows) - 1)
+        self._cache.put(content, rows[index].version)
         return content
 
-    def _add_blob(self, version: int, kind: str, blob: bytes) -> None:
-        for part, offset in enumerate(range(0, len(blob), _PART_BYTES)):
-            row = self._channel, version, kind, part, blob[offset : offset + _PART_BYTES]
-            self._db.run("INSERT INTO blobs VALUES (?, ?, ?, ?, ?)", *row)
+    def _decoded(self, old: TensorSet, version: int, kind: str) -> TensorSet:
+        try:
+            with self._db.reading():
+                patch = self._blob(version, kind).read()
+            return codec.decode(old, patch, max_bytes=_ANY_SIZE)
+        except NoMemoryError as error:  # which must not pass for damage
+            raise MemoryError(str(error)) from None
 
-    def _blob(self, version: int, kind: str) -> bytes:
-        # A part of another type is damage, which shows when the patch is decoded.
-        query = (
-            "SELECT data FROM blobs WHERE channel = ? AND version = ? AND kind = ? "
-            "AND typeof(data) = 'blob' ORDER BY part"
-        )
-        return b"".join(self._db.column(bytes, query, self._channel, version, kind))
+    def _blob(self, version: int, kind: str) -> Blob:
+        return Blob(self._db, self._channel, version, kind)
 
 
 def _needs_snapshot(rows: list[_Row], retention: Retention) -> bool:
@@ -311,7 +391,3 @@ def _needs_snapshot(rows: list[_Row], retention: Retention) -> bool:
         len(since) + 1 >= min(MAX_REPLAY, retention.releases)
         or sum(row.entry.patch_bytes for row in since) > retention.max_bytes / 4
     )
-
-
-def _bytes_of(route: Route) -> int:
-    return sum(len(patch) for patch in route.patches)

@@ -13,7 +13,7 @@ import msgspec
 
 from edge_pulse.catalogue.database import Database, OpenDatabase
 from edge_pulse.catalogue.reports import COUNTS, Reports
-from edge_pulse.catalogue.schema import REPORTS
+from edge_pulse.catalogue.schema import ADD_SOFTWARE, REPORTS
 from edge_pulse.errors import DamageError, StoreError
 from edge_pulse.protocol.publisher.reports import Cursor
 from edge_pulse.protocol.reports import Report, ReportBody
@@ -38,6 +38,7 @@ class _Known(NamedTuple):
     active_version: int
     is_stale: bool
     rejected: tuple[int | None, bytes | None, str | None]
+    described: bytes | None = None  # the instance whose software is stored
 
 
 _NEVER_SEEN = _Known(Cursor(b"", 0, 0, 0), False, 0, False, (None, None, None))
@@ -87,10 +88,18 @@ class ReportWriter:
         rejected = msgspec.structs.astuple(rejection) if rejection else before.rejected
         is_news = rejected != before.rejected
         self._known[device] = _Known(
-            cursor, not report.is_last, body.active_version, body.is_stale, rejected
+            cursor,
+            not report.is_last,
+            body.active_version,
+            body.is_stale,
+            rejected,
+            report.instance,
         )
         values = (getattr(body, name) for name in _REPORTED)
         self._queue(_SAVE_DEVICE, device, *cursor, not report.is_last, now, report.epoch, *values)
+        if before.described != report.instance:
+            software = report.instance, report.software, report.newest_format
+            self._queue("REPLACE INTO software VALUES (?, ?, ?, ?, ?)", device, *software)
         for totals in body.episode_totals:
             self._grown.add(device)
             self._queue(
@@ -131,6 +140,7 @@ class ReportWriter:
             if not self._unsaved:
                 return
             with database.writing():
+                database.run(ADD_SOFTWARE)
                 for statement, values in self._unsaved:
                     database.run(statement, *values)
                 for device in self._grown:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from edge_pulse.catalogue.database import Database
+from edge_pulse.protocol.messages import COMMON_FORMAT
 
 COUNTS = ("bytes_received", "bytes_sent", "whole_bytes", "missed_deadlines")
 _AMONG = "device IN (SELECT value FROM json_each(?2))"
@@ -38,6 +39,9 @@ class LastReport(NamedTuple):
     bytes_sent: float
     whole_bytes: float
     missed_deadlines: float
+    # None if a publisher of release 0.1.0 stored the report.
+    software: str | None
+    newest_format: int | None
 
 
 class RunTotals(NamedTuple):
@@ -84,11 +88,19 @@ class Reports:
         counts = (f"earlier_{name} + {name}" for name in COUNTS)
         return self._db.rows(
             LastReport,
-            f"""SELECT {", ".join((*columns, "kind", "at", *counts))} FROM devices LEFT JOIN events
+            f"""SELECT {", ".join((*columns, "kind", "at", *counts))}, software, newest_format
+            FROM {self._with_software()} LEFT JOIN events
             ON id = (SELECT max(id) FROM events WHERE channel = ?1 AND device = name)
             WHERE devices.channel = ?1 ORDER BY name""",
             self._channel,
         )
+
+    def formats_below(self, newest_format: int, since: float) -> list[tuple[int, str]]:
+        """The devices heard since then that may read only older patches, with their formats."""
+        query = f"""SELECT coalesce(newest_format, ?4) AS number, name FROM {self._with_software()}
+            WHERE devices.channel = ?1 AND number < ?2 AND seen_at > ?3 ORDER BY 1"""
+        values = self._channel, newest_format, since, COMMON_FORMAT
+        return self._db.rows(tuple[int, str], query, *values)
 
     def names_on_any_channel(self) -> set[str]:
         return set(self._db.column(str, "SELECT name FROM devices"))
@@ -127,6 +139,11 @@ class Reports:
             FROM events WHERE channel = ?1 AND {_AMONG} ORDER BY id DESC LIMIT ?3)
             ORDER BY id DESC"""
         return self._db.rows(DeviceEvent, query, self._channel, _json(devices), limit)
+
+    def _with_software(self) -> str:
+        if self._db.exists("sqlite_master WHERE name = 'software'"):
+            return "devices LEFT JOIN software USING (channel, name, instance)"
+        return "devices JOIN (SELECT NULL AS software, NULL AS newest_format)"
 
 
 def _json(names: Collection[str]) -> str:

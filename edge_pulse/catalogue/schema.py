@@ -85,6 +85,13 @@ ADD_ROLLBACKS = """CREATE TABLE IF NOT EXISTS rollbacks (id INTEGER PRIMARY KEY,
 # The measured errors of the releases that were made under an action budget.
 ADD_ACTION_ERRORS = """CREATE TABLE IF NOT EXISTS action_errors (channel TEXT NOT NULL,
     version INTEGER NOT NULL, error REAL NOT NULL, PRIMARY KEY (channel, version)) WITHOUT ROWID"""
+# The releases that not every device can read, by their tags, with the patch format that they need.
+ADD_LEAST_FORMATS = """CREATE TABLE IF NOT EXISTS least_formats (channel TEXT NOT NULL,
+    tag BLOB NOT NULL, format INTEGER NOT NULL, UNIQUE (channel, tag))"""
+# In the reports' file. Release 0.1.0 leaves it alone, so a row holds only for its own instance.
+ADD_SOFTWARE = """CREATE TABLE IF NOT EXISTS software (channel TEXT NOT NULL, name TEXT NOT NULL,
+    instance BLOB NOT NULL, software TEXT NOT NULL, newest_format INTEGER NOT NULL,
+    PRIMARY KEY (channel, name)) WITHOUT ROWID"""
 # How far `watch` has come in each folder, as JSON.
 ADD_BOOKMARKS = """CREATE TABLE IF NOT EXISTS bookmarks (
     channel TEXT NOT NULL, folder TEXT NOT NULL, data BLOB NOT NULL, UNIQUE (channel, folder))"""

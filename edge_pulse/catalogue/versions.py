@@ -6,9 +6,9 @@ from typing import NamedTuple
 import msgspec
 
 from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.schema import ADD_ACTION_ERRORS
+from edge_pulse.catalogue.schema import ADD_ACTION_ERRORS, ADD_LEAST_FORMATS
 from edge_pulse.errors import StoreError
-from edge_pulse.protocol.messages import MAX_VERSION
+from edge_pulse.protocol.messages import COMMON_FORMAT, MAX_VERSION
 
 MAX_ALIASES = 1024
 MAX_PUBLISHED_ENTRIES = 100_000  # per channel
@@ -144,6 +144,18 @@ class Versions:
         )
         listed = msgspec.json.encode(list(versions)).decode()
         return dict(self._db.rows(tuple[int, float], query, self._channel, listed))
+
+    def note_least_format(self, tag: bytes, number: int) -> None:
+        self._db.run(ADD_LEAST_FORMATS)
+        self._db.run("REPLACE INTO least_formats VALUES (?, ?, ?)", self._channel, tag, number)
+        self._db.keep_last(MAX_PUBLISHED_ENTRIES, "least_formats", "channel = ?", self._channel)
+
+    def least_format(self, tag: bytes) -> int:
+        """The oldest patch format that can carry a content."""
+        if not self._db.exists("sqlite_master WHERE name = 'least_formats'"):
+            return COMMON_FORMAT
+        query = "SELECT format FROM least_formats WHERE channel = ?1 AND tag = ?2"
+        return max(self._highest(query, tag), COMMON_FORMAT)
 
     def published_count(self) -> int:
         return self._highest("SELECT count(*) FROM published WHERE channel = ?1")

@@ -13,7 +13,7 @@ from importlib.metadata import entry_points
 
 from edge_pulse.cli import config
 from edge_pulse.cli.parser import Parser
-from edge_pulse.errors import EdgePulseError
+from edge_pulse.errors import EdgePulseError, out_of_memory
 from edge_pulse.events import printable
 from edge_pulse.version import VERSION
 
@@ -35,6 +35,9 @@ def main(argv: list[str] | None = None) -> int:
     except (EdgePulseError, OSError) as error:
         lines = "\n".join(printable(line) for line in str(error).split("\n"))
         print(f"edge-pulse: {lines}", file=sys.stderr)
+        return 1
+    except MemoryError:
+        print(f"edge-pulse: {out_of_memory('finish this command')}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED

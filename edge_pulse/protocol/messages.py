@@ -15,6 +15,7 @@ MAX_CHUNK_BYTES = 48 * 1024
 MAX_CHUNKS = 2**24
 MAX_FETCH_CHUNKS = 32
 MAX_PATCHES = 256
+MAX_PATCH_BYTES = 2**32 - 1  # MessagePack frames no more
 MAX_VERSION = 2**62
 # Larger transfers are never pushed: they would overflow the broker's queue for a slow device.
 MAX_STREAMED_BYTES = 2**20
@@ -186,6 +187,18 @@ class _Patches(Struct, frozen=True, array_like=True):
 def join_patches(patches: list[bytes]) -> bytes:
     """Return the bytes of a transfer: its patches, in the order in which they apply."""
     return msgspec.msgpack.encode([patches])
+
+
+def transfer_frames(sizes: list[int]) -> list[bytes]:
+    """Return what `join_patches` puts first, and then before each patch of these sizes."""
+    count = len(sizes)
+    frames = [
+        b"\x91" + (bytes([0x90 + count]) if count < 16 else b"\xdc" + count.to_bytes(2, "big"))
+    ]
+    for size in sizes:
+        code, width = (0xC4, 1) if size < 2**8 else (0xC5, 2) if size < 2**16 else (0xC6, 4)
+        frames.append(bytes([code]) + size.to_bytes(width, "big"))
+    return frames
 
 
 def split_patches(data: bytes | memoryview) -> list[memoryview]:

@@ -86,7 +86,10 @@ class Wire:
     def seal(self, message: Message) -> bytes:
         if isinstance(message, Chunk) or (isinstance(message, Piece) and message.data):
             message = msgspec.structs.replace(message, data=self._encrypted(message.data))
-        body = bytes([WIRE_FORMAT, _NUMBERS[type(message)]]) + msgspec.msgpack.encode(message)
+        kind = bytes([WIRE_FORMAT, _NUMBERS[type(message)]])
+        return self.signed(kind + msgspec.msgpack.encode(message))
+
+    def signed(self, body: bytes) -> bytes:
         return body + self._key.sign(self._context + body)
 
     def seal_report_body(self, body: ReportBody) -> bytes:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from math import inf
 from pathlib import Path
 from random import Random
@@ -15,17 +16,20 @@ from edge_pulse.catalogue.database import Database, OpenDatabase
 from edge_pulse.catalogue.report_writer import ReportWriter, SetAside
 from edge_pulse.catalogue.room import NoRoomError
 from edge_pulse.catalogue.schema import CATALOGUE
-from edge_pulse.codec import TensorSet
-from edge_pulse.codec.threads import Background, usable_threads
+from edge_pulse.codec.dtypes import Array
 from edge_pulse.errors import StoreError
 from edge_pulse.events import emit
 from edge_pulse.keys.folders import load_publisher
 from edge_pulse.protocol.actions import Action, Notice, Subscribe, sent_in
+from edge_pulse.protocol.messages import COMMON_FORMAT
+from edge_pulse.protocol.publisher.jobs import Job
 from edge_pulse.protocol.publisher.plan import Entry
 from edge_pulse.protocol.publisher.roll_call import Delivery
 from edge_pulse.protocol.topics import Topics
+from edge_pulse.publishing.copies import ChangedMeanwhile, Loan, hashed_copy, is_large
 from edge_pulse.publishing.delivery import DeliveryWait
-from edge_pulse.publishing.lease import open_lease
+from edge_pulse.publishing.fleet_format import fleet_format
+from edge_pulse.publishing.lease import HOLDER_MARK, open_lease
 from edge_pulse.publishing.service import Service
 from edge_pulse.rollouts.eligibility import adopt_first_release
 
@@ -41,7 +45,8 @@ _RETRY_RETENTION_S = 2.0
 class PublisherCore:
     """One process's part in a channel: it adds releases, and serves while it holds the lease.
 
-    One thread may use `add`, `releases` and the waits, while another makes the other calls.
+    One thread may use `add`, `releases` and the waits, and a second `job` and `run`, while a third
+    makes the other calls.
     """
 
     def __init__(
@@ -59,7 +64,8 @@ class PublisherCore:
         open_database: OpenDatabase = Database.open,
     ) -> None:
         """`holder` is left in the lease for those who find it taken."""
-        self._folder, self._rng, self._holder, self._chunk_bytes = folder, rng, holder, chunk_bytes
+        self._folder, self._rng, self._chunk_bytes = folder, rng, chunk_bytes
+        self._holder = holder + HOLDER_MARK
         self.fleet_id = load_publisher(folder).fleet.id  # fail now, not when the lease comes free
         self.service: Service | None = None
         self.waits: list[DeliveryWait] = []
@@ -76,8 +82,8 @@ class PublisherCore:
                 catalogue = Catalogue(open_database(folder, CATALOGUE), wall_clock)
                 return Channel(resources.enter_context(catalogue), channel, cache)
 
-            # One for each thread, so that a long publish does not stop the sending.
-            self._own, self._served = open_channel(), open_channel()
+            # One for each thread, so that a long publish or encoding does not stop the sending.
+            self._own, self._served, self._routed = open_channel(), open_channel(), open_channel()
             self.releases = self._own.releases
             self._retention: tuple[int | None, int | None] | None = history, history_bytes
             self._retain_at = now
@@ -89,13 +95,29 @@ class PublisherCore:
             self.serve(now)
             self._resources = resources.pop_all()
 
-    def add(self, packed: Mapping[str, object]) -> Entry:
+    def add(self, packed: Mapping[str, Array]) -> Entry:
         own = self._own
         self._retain(own)  # or the old bounds would prune what the new ones keep
         if own.rollouts.is_staged() and own.newest() and not own.rules("stable"):
             # Or the history might drop it before the engine's next turn.
             own.change(lambda: None if own.rules("stable") else adopt_first_release(own))
-        return self.releases.add(lambda previous: _hashed_copy(packed, previous), self._who)
+        newest_format = fleet_format(self._folder, own.name, own.catalogue.wall_clock())
+        if self.service is None and not self.lease.holder.endswith(HOLDER_MARK):
+            newest_format = COMMON_FORMAT  # release 0.1.0 serves the channel, and reads no other
+        if is_large(packed):
+            with suppress(ChangedMeanwhile):
+                loan = Loan(packed)
+                return self.releases.add(loan.borrow, self._who, newest_format, loan.copy)
+        return self.releases.add(partial(hashed_copy, packed), self._who, newest_format)
+
+    @property
+    def job(self) -> Job | None:
+        """A transfer that `poll` wants made. Call `run` with it, and then `poll` again."""
+        service = self.service
+        return service.sender.job if service else None
+
+    def run(self, job: Job) -> None:
+        job.run(self._routed)
 
     @property
     def needs_broker(self) -> bool:
@@ -269,11 +291,3 @@ class PublisherCore:
             emit("reports_damaged", str(error), logging.WARNING)
         except StoreError:
             pass  # devices report again to the next publisher
-
-
-def _hashed_copy(tensors: Mapping[str, object], previous: TensorSet) -> TensorSet:
-    content = TensorSet.copy_of(tensors, like=previous)
-    with Background(usable_threads()) as background:
-        content.start_hashing(background)
-        background.finish()
-    return content

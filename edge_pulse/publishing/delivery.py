@@ -55,7 +55,7 @@ class DeliveryWait:
             until_running=until_running,
             no_echo=_NOT_ANNOUNCED if listened_s is None else NO_ECHO,
         )
-        self._recall_at = -inf
+        self._recall_at, self._digest = -inf, release[1]
         self._stamp: object = None
         self.has_begun = False
         self._follow_keys()
@@ -67,6 +67,7 @@ class DeliveryWait:
         if now >= self._recall_at:
             self._recall_at = now + _RECALL_EVERY_S
             with suppress(StoreError):  # the Service tells of those
+                self.call.least_format = self._channel.least_format(self._digest)
                 self._follow_keys()
                 self._recall_reports()
         return self.call.poll(now, self._wire, self._topics, self._channel.plan(), room)

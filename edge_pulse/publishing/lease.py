@@ -6,6 +6,9 @@ from edge_pulse.catalogue.room import unwritable
 from edge_pulse.disk import FileLock, is_locked, make_folder
 from edge_pulse.names import escaped
 
+# It ends the holder's text, where release 0.1.0 takes it for one more broker's address.
+HOLDER_MARK = ",format 3"
+
 
 def open_lease(folder: Path, channel: str) -> FileLock:
     path = lease_path(folder, channel)

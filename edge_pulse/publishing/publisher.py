@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from numbers import Real
 from random import SystemRandom
@@ -22,7 +22,7 @@ from edge_pulse.bundle.precision import Precision
 from edge_pulse.bundle.release import ACTION_ERROR, Release, pack, recorded_error, unpack
 from edge_pulse.codec import DEFAULT_MAX_BYTES, TensorSet
 from edge_pulse.codec.gpu import Mirror
-from edge_pulse.errors import EdgePulseError
+from edge_pulse.errors import EdgePulseError, out_of_memory
 from edge_pulse.events import emit
 from edge_pulse.keys.folders import Folder, path_of
 from edge_pulse.limits import require_positive
@@ -33,6 +33,7 @@ from edge_pulse.protocol.messages import CHUNK_BYTES, LEAST_CHUNK_BYTES, MAX_CHU
 from edge_pulse.protocol.publisher.roll_call import Delivery
 from edge_pulse.protocol.publisher.sender import NO_ECHO
 from edge_pulse.publishing.core import POLL_S, WAIT_S, PublisherCore
+from edge_pulse.publishing.lease import HOLDER_MARK
 from edge_pulse.worker import Worker
 
 _LOOK_S = 0.02
@@ -102,9 +103,11 @@ class Publisher:
             self._report_standby()
         self._connection: Connection | None = None  # a standby has one only while it waits
         self._is_leaving, self._has_left = threading.Event(), threading.Event()
-        self._is_woken = threading.Event()
+        self._is_woken, self._has_job = threading.Event(), threading.Event()
         self._worker = Worker("edge-pulse publisher", self._turn)
+        self._encoder = Worker("edge-pulse encoder", self._encode)
         self._worker.start()
+        self._encoder.start()
         atexit.register(self._close_at_exit)  # or a script's last release would stay on its disk
 
     def __enter__(self) -> Self:
@@ -127,6 +130,18 @@ class Publisher:
 
         If `weights` come from an action budget, the metadata gets their `action_error`.
         """
+        with suppress(MemoryError):
+            return self._publish(weights, files, metadata, gates)
+        # Raised out here, since a chained traceback would keep all that was allocated.
+        raise out_of_memory("publish this release, which takes up to twice its size besides")
+
+    def _publish(
+        self,
+        weights: Mapping[str, Any],
+        files: Mapping[str, bytes] | None,
+        metadata: Mapping[str, Any] | None,
+        gates: Gates | None,
+    ) -> Receipt:
         measured = getattr(weights, ACTION_ERROR, None)
         if isinstance(measured, float) and self._is_exact:  # rounding again would make it untrue
             metadata = {ACTION_ERROR: recorded_error(measured), **(metadata or {})}
@@ -201,6 +216,7 @@ class Publisher:
                 self._connection.close()
             for notice in () if self._has_left.is_set() else self._core.give_up():
                 emit(notice.event, notice.message, notice.level, **notice.fields)
+            self._encoder.stop(self._has_job.set)
             self._core.close()
         for delivery in self._core.deliveries_at_close[-1:]:
             _warn_of(delivery)
@@ -230,7 +246,7 @@ class Publisher:
             self.close()
 
     def _report_standby(self) -> None:
-        pid, _, broker = self._core.lease.holder.partition(" ")
+        pid, _, broker = self._core.lease.holder.removesuffix(HOLDER_MARK).partition(" ")
         message = f"process {pid} sends channel {self._channel!r}, including what is published here"
         if not broker or set(broker.split(",")) & set(self._addresses.split(",")):
             emit("standby", message)
@@ -279,6 +295,17 @@ class Publisher:
                 core.abandon_waits(refusal)
             link = connection.room, connection.is_flushed, connection.problem
             connection.perform(core.poll(time.monotonic(), *link))
+            if core.job:
+                self._has_job.set()
+
+    def _encode(self) -> None:
+        self._has_job.wait()
+        self._has_job.clear()
+        if (job := self._core.job) and not self._encoder.stopping.is_set():
+            try:
+                self._core.run(job)
+            finally:
+                self._wake()
 
 
 def _checked(timeout: float) -> float:

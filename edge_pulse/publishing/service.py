@@ -19,6 +19,7 @@ from edge_pulse.protocol.messages import RunPiece
 from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.protocol.wire import claims_to_be
 from edge_pulse.publishing.collector import Collector
+from edge_pulse.publishing.fleet_format import fleet_format
 from edge_pulse.rollouts.engine import Engine
 from edge_pulse.trust.forks import Fork
 
@@ -110,10 +111,14 @@ class Service:
             adopt_trust=self._adopt,
             tell_fork=self._tell_of_fork,
             enrolled=partial(enrolled_names, self._folder),
+            fleet_format=self._fleet_format,
         )
         self.collector = Collector(self._folder, self._channel.name, identity, self._rng)
         self._stamp, self._fleet = stamp, identity.fleet
         self._forks: dict[Fork, float] = {}  # and when to tell of each again
+
+    def _fleet_format(self) -> int:
+        return fleet_format(self._folder, self._channel.name, self._channel.catalogue.wall_clock())
 
     def _follow_keys(self, now: float) -> None:
         try:

@@ -28,13 +28,13 @@ def is_locked(fleet):
 def before_each_encoding(monkeypatch, action):
     encode, nested = codec.encode, []
 
-    def spied(*arguments):
-        # The sending thread encodes too, at moments of its own.
+    def spied(*arguments, **options):
+        # Another thread encodes too, at moments of its own.
         if not nested and threading.current_thread() is threading.main_thread():
             nested.append(True)
             action()
             nested.clear()
-        return encode(*arguments)
+        return encode(*arguments, **options)
 
     monkeypatch.setattr(codec, "encode", spied)
 

@@ -5,10 +5,15 @@ version that is too low for it, the same content is issued under a higher one. T
 makes rollbacks, pins and their undoing, and mends whatever a race or a lost message leaves.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Protocol
 
 from edge_pulse.protocol.messages import Head, audience_of
+
+NEEDS_UPGRADE = (
+    "its edge-pulse is too old for a release with float8 tensors; upgrade it, or pin it to an "
+    "earlier release"
+)
 
 
 class Entry(NamedTuple):
@@ -37,12 +42,25 @@ class Plan(NamedTuple):
         return Assignment(self.channel.version, self.channel.digest, is_pinned=False)
 
 
+class Data(Protocol):
+    """Bytes that need not be in memory. Reading them may raise EdgePulseError."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> bytes | memoryview: ...
+
+
+def parts_of(data: Data, part_bytes: int) -> Iterator[bytes]:
+    return (bytes(data[at : at + part_bytes]) for at in range(0, len(data), part_bytes))
+
+
 class Route(NamedTuple):
-    """Patches that lead from `base` to the content with `digest`."""
+    """The bytes of a transfer that leads from `base` to the content with `digest`."""
 
     base: bytes
     digest: bytes
-    patches: list[bytes]
+    data: Data
+    format: int  # the patch format that its reader must know
 
 
 class Releases(Protocol):
@@ -50,8 +68,17 @@ class Releases(Protocol):
 
     def plan(self) -> Plan: ...
 
-    def route(self, base: bytes, version: int) -> Route | None:
-        """Return the cheapest way to `version`, or None if that is no longer kept."""
+    def digest_of(self, version: int) -> bytes | None:
+        """Return None if that version is no longer kept."""
+
+    def least_format(self, digest: bytes) -> int:
+        """Return the oldest patch format that can carry this content."""
+
+    def route(self, base: bytes, version: int, newest_format: int) -> Route | None:
+        """Return the cheapest way to `version`, or None if there is none. It can take seconds."""
+
+    def is_quick(self, base: bytes, version: int, newest_format: int) -> bool:
+        """Return whether `route` has nothing to encode, and little to read."""
 
     def version_above(self, version: int, digest: bytes) -> int:
         """Return a higher version that stands for this content, issuing one if need be."""

@@ -13,8 +13,8 @@ from typing import Literal
 
 from edge_pulse.errors import MessageError
 from edge_pulse.protocol.actions import Action, Notice, Publish
-from edge_pulse.protocol.messages import Fetch, Head
-from edge_pulse.protocol.publisher.plan import Plan
+from edge_pulse.protocol.messages import COMMON_FORMAT, MAX_VERSION, Fetch, Head
+from edge_pulse.protocol.publisher.plan import NEEDS_UPGRADE, Plan
 from edge_pulse.protocol.publisher.roster import Roster
 from edge_pulse.protocol.reports import (
     Farewell,
@@ -89,6 +89,8 @@ class RollCall:
         """
         self._version, self._digest, self._tag = version, digest, tag_of(digest)
         self._unknown_s, self._until_running, self._no_echo = unknown_s, until_running, no_echo
+        self.least_format = COMMON_FORMAT  # of the release
+        self._too_old = Rejection(MAX_VERSION, self._tag, NEEDS_UPGRADE)  # under any version
         self._devices = {name: _Device() for name in names}
         self._calls: deque[str] = deque()
         self._call_at, self._called_at, self._idle_since = -inf, inf, inf
@@ -141,6 +143,10 @@ class RollCall:
             if device.is_heard:
                 device.offline_at = min(device.offline_at, now + _RETURN_S)
             return
+        if message.newest_format < self.least_format:
+            device.rejection = self._too_old  # it is offered nothing, so it will never say so
+        elif device.rejection is self._too_old:
+            device.rejection = None
         is_last = isinstance(message, Report) and message.is_last
         is_further = bool(body and body.download > device.download)
         if isinstance(message, Fetch):
@@ -211,7 +217,11 @@ class RollCall:
         if body.held_version >= device.body.held_version or body.held_tag == self._tag:
             device.body = body
         rejection = body.rejection
-        if rejection and rejection.tag in (self._tag, b""):
+        if (
+            rejection
+            and rejection.tag in (self._tag, b"")
+            and device.rejection is not self._too_old
+        ):
             device.rejection = rejection  # later reports leave it out
 
     def _state_of(self, now: float, name: str, device: _Device, plan: Plan) -> State:

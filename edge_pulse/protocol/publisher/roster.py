@@ -2,12 +2,46 @@
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
+from math import inf
+from typing import NamedTuple
 
-from edge_pulse.protocol.messages import Head
+from edge_pulse.protocol.messages import COMMON_FORMAT, NO_BASE, Head
 from edge_pulse.protocol.pacing import RateLimit
+from edge_pulse.protocol.publisher.transfers import Encoded, Request
 from edge_pulse.trust.credentials import Certificate, PublisherIdentity
 
 MAX_DEVICES = 100_000
+_FETCHING_S = 5.0  # a device that fetches asks more often than this
+_LEAST_TIMED_S = 1.0
+
+
+@dataclass(slots=True)
+class Download:
+    """How far a device has come with one transfer, as its requests show."""
+
+    id: bytes
+    base: bytes
+    digest: bytes
+    last_index: int
+    began_at: float
+    began_index: int
+    asked_at: float
+    index: int
+
+    @property
+    def left_s(self) -> float:
+        """Until it asks for the last chunk, at its pace so far."""
+        took_s, done = self.asked_at - self.began_at, self.index - self.began_index
+        if took_s < _LEAST_TIMED_S or done <= 0:
+            return inf
+        return (self.last_index - self.index) * took_s / done
+
+
+class Prepared(NamedTuple):
+    """A transfer that was made for a device before it asked."""
+
+    request: Request
+    until: float
 
 
 @dataclass(slots=True)
@@ -19,6 +53,10 @@ class Device:
     instances: deque[bytes] = field(default_factory=lambda: deque(maxlen=2))
     is_shared: bool = False
     head: Head | None = None  # the highest that it has shown or been sent
+    newest_format: int = COMMON_FORMAT  # by its last request, since it may have been downgraded
+    is_too_old: bool = False  # for what it should run, as the operator has been told
+    download: Download | None = None
+    prepared: Prepared | None = None
 
     @property
     def name(self) -> str:
@@ -27,6 +65,21 @@ class Device:
     def note_head(self, head: Head | None) -> None:
         if head and (self.head is None or head.order > self.head.order):
             self.head = head
+
+    def note_fetch(self, now: float, encoded: Encoded, index: int) -> None:
+        transfer, known = encoded.transfer, self.download
+        if known and known.id == transfer.id:
+            known.asked_at, known.index = now, max(known.index, index)
+        else:
+            what = transfer.id, transfer.base, encoded.digest, transfer.chunk_count - 1
+            self.download = Download(*what, now, index, now, index)
+
+    def is_fetching_from(self, now: float, base: bytes) -> bool:
+        """Whether a device that holds `base` has a download under way."""
+        known = self.download
+        if known is None or known.digest == base:
+            return False
+        return known.base in (base, NO_BASE) and now < known.asked_at + _FETCHING_S
 
     def turns_out_shared(self, instance: bytes) -> bool:
         """A restart changes the instance for good; only a duplicate brings the earlier one back."""

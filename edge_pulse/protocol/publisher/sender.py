@@ -7,11 +7,13 @@ every request says all that is needed to answer it.
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import inf
 from random import Random
 
 from msgspec.structs import replace
 
+from edge_pulse.codec import NEWEST_FORMAT
 from edge_pulse.errors import EdgePulseError, MessageError, OtherKeysError
 from edge_pulse.protocol.actions import Action, Notice, Publish, Subscribe, notice_of_drop
 from edge_pulse.protocol.messages import (
@@ -28,7 +30,8 @@ from edge_pulse.protocol.messages import (
 )
 from edge_pulse.protocol.publisher.dispatch import Dispatch
 from edge_pulse.protocol.publisher.foreign_heads import ForeignHeads
-from edge_pulse.protocol.publisher.plan import Entry, Plan, Releases, head_for
+from edge_pulse.protocol.publisher.jobs import Job
+from edge_pulse.protocol.publisher.plan import NEEDS_UPGRADE, Entry, Plan, Releases, head_for
 from edge_pulse.protocol.publisher.reports import Reports, take_farewell, take_report
 from edge_pulse.protocol.publisher.roster import Device, Roster
 from edge_pulse.protocol.publisher.trust_survey import TrustSurvey
@@ -67,11 +70,13 @@ class Sender:
         adopt_trust: Callable[[bytes], None] = lambda _: None,
         tell_fork: Callable[[float, Fork, bytes | None], None] = lambda *_: None,
         enrolled: Callable[[], Sequence[str]] = tuple,
+        fleet_format: Callable[[], int] = lambda: NEWEST_FORMAT,
     ) -> None:
         """`pushed` is the last release that devices may be taken to have been sent.
 
         `adopt_trust` is given a later trust list. The caller then replaces this Sender.
         `tell_fork` is given the time, and the list of another history if a device returned it.
+        `fleet_format` gives the newest patch format that the channel's devices all read.
         """
         self._fleet, self._adopt_trust = identity.fleet, adopt_trust
         self._adopted = identity.fleet  # one returned list may be what verifies the next
@@ -82,18 +87,25 @@ class Sender:
         self._dispatch = Dispatch(self._wire, self._topics, releases, chunk_bytes)
         self._foreign_heads = ForeignHeads(channel, releases, rng)
         self._pushed = self._pushed_before = pushed
+        self._fleet_format = fleet_format
         self._announced: Entry | None = None
         self._told = Plan(None, {}, 0)
         self._unconfirmed: dict[str, tuple[Head, int]] = {}  # and the reminders left
         self._announced_at = self._store_retry_at = self._remind_at = -inf
         self.first_online_at = self._echo_due_at = inf
         self._actions: list[Action] = []
-        self._online = self._is_closing = self._must_be_fetched = False
+        self._online = self._is_closing = self._was_pushed = False
         self.dropped = self._echo_version = 0
 
     @property
     def queue_lengths(self) -> dict[str, int]:
         return self._dispatch.queue_lengths
+
+    @property
+    def job(self) -> Job | None:
+        """What `poll` has left for its caller to run, preferably on another thread."""
+        job = self._dispatch.jobs.current
+        return job if job and not job.is_done else None
 
     def connected(self, now: float) -> None:
         self._online, self._announced, self._announced_at = True, None, -inf
@@ -136,6 +148,8 @@ class Sender:
 
     def poll(self, now: float, room: int) -> list[Action]:
         """Return what to do, with at most `room` messages to publish."""
+        for error in self._dispatch.take_job(now):
+            self._on_store_error(now, error)
         if self._online:
             if now >= self._store_retry_at:
                 try:
@@ -149,9 +163,13 @@ class Sender:
             if now >= self._echo_due_at:
                 self._echo_due_at = inf
                 self._actions.append(Notice("no_echo", NO_ECHO))
-            while room > 0 and (message := self._next_message(now)):
-                self._actions.append(message)
-                room -= 1
+            try:
+                while room > 0 and (message := self._next_message(now)):
+                    self._actions.append(message)
+                    room -= 1
+            except EdgePulseError as error:
+                self._on_store_error(now, error)
+            self._dispatch.jobs.start_next(now)
         actions, self._actions = self._actions, []
         return actions
 
@@ -169,6 +187,8 @@ class Sender:
     def _on_request(self, now: float, payload: bytes) -> None:
         certificate, request = self._wire.open_from_device(payload, self._roster.certified)
         device = self._roster.heard_from(certificate)
+        if isinstance(request, Status | Fetch):
+            device.newest_format = min(request.newest_format, NEWEST_FORMAT)
         if isinstance(request, Farewell):
             take_farewell(self._reports, device.name, request)
         elif isinstance(request, Status) and device.statuses.take(now):
@@ -176,7 +196,7 @@ class Sender:
         elif isinstance(request, Report) and device.reports.take(now):
             self._on_report(device, request)
         elif isinstance(request, Fetch) and device.fetches.take(now):
-            self._on_fetch(now, device, request)
+            self._on_fetch(device, request, now)
 
     def _on_status(self, now: float, device: Device, status: Status) -> None:
         name = device.name
@@ -212,12 +232,26 @@ class Sender:
     def _offer(
         self, now: float, device: Device, base: bytes, head: Head, withdrawn: bytes = b""
     ) -> None:
-        if not self._dispatch.offer(now, device.name, base, head, withdrawn) and head.audience:
+        if self._is_too_old(device, head):
+            return
+        if not self._dispatch.offer(now, device, base, head, withdrawn) and head.audience:
             # It has that head from before a restore, or from too long ago.
             version = self._releases.version_above(head.version, head.digest)
             head = replace(head, version=version)
             self._tell(device, device.name, head)
-            self._dispatch.offer(now, device.name, base, head, withdrawn)
+            self._dispatch.offer(now, device, base, head, withdrawn)
+
+    def _is_too_old(self, device: Device, head: Head) -> bool:
+        """Such a device is offered nothing, so it keeps what it runs and spends no bytes."""
+        was_told, its_format = device.is_too_old, device.newest_format
+        device.is_too_old = its_format < NEWEST_FORMAT and its_format < self._releases.least_format(
+            head.digest
+        )
+        if device.is_too_old and not was_told:
+            message = f"{device.name} cannot take version {head.version}: {NEEDS_UPGRADE}"
+            fields = {"device": device.name, "version": head.version}
+            self._actions.append(Notice("needs_upgrade", message, fields=fields))
+        return device.is_too_old
 
     def _known_from(self, status: Status) -> Head | None:
         try:
@@ -263,11 +297,13 @@ class Sender:
         if told and told[0].version == body.held_version:
             del self._unconfirmed[device.name]
 
-    def _on_fetch(self, now: float, device: Device, fetch: Fetch) -> None:
-        plan = self._releases.plan()
-        if self._dispatch.serve(now, fetch, is_assigned=device.name in plan.exceptions):
-            return
-        if head := head_for(device.name, device.head, self._wire.epoch, plan, self._releases):
+    def _on_fetch(self, device: Device, fetch: Fetch, now: float) -> None:
+        plan, retry = self._releases.plan(), partial(self._on_fetch, device, fetch)
+        is_assigned, wanted = device.name in plan.exceptions, plan.of(device.name)
+        if self._dispatch.serve(now, device, fetch, is_assigned, retry):
+            if wanted and wanted.version > fetch.version:
+                self._dispatch.prepare(now, device, wanted.version, is_assigned)
+        elif head := head_for(device.name, device.head, self._wire.epoch, plan, self._releases):
             if head.audience:
                 self._tell(device, device.name, head)
             self._offer(now, device, fetch.base, head, withdrawn=fetch.id)
@@ -305,14 +341,16 @@ class Sender:
 
     def _push(self, now: float, entry: Entry | None) -> None:
         """Push one transfer at a time; releases that come meanwhile are merged into the next."""
+        if entry and entry.is_rollback:
+            self._dispatch.floor = entry.version
         if self._dispatch.is_pushing or entry is None or entry == self._pushed:
             return
         base = self._pushed.digest if self._pushed else NO_BASE
         self._pushed_before, self._pushed = self._pushed, entry
+        self._was_pushed = False
         most_bytes = CHUNK_BYTES if now < self.first_online_at + YOUNG_S else MAX_STREAMED_BYTES
         if entry.patch_bytes <= most_bytes and not entry.is_rollback:
-            self._dispatch.push(now, base, entry.version)
-        self._must_be_fetched = not self._dispatch.is_pushing
+            self._dispatch.push(now, base, entry.version, self._fleet_format)
 
     @property
     def _announceable(self) -> Entry | None:
@@ -325,7 +363,7 @@ class Sender:
             return inf
         if self._announced == self._announceable:
             return self._announced_at + HEAD_EVERY_S
-        is_urgent = self._is_closing or self._must_be_fetched
+        is_urgent = self._is_closing or not (self._was_pushed or self._dispatch.is_pushing)
         return self._announced_at + (0 if is_urgent else HEAD_SPACING_S)
 
     def _next_message(self, now: float) -> Publish | None:
@@ -335,7 +373,9 @@ class Sender:
                 self._echo_due_at, self._echo_version = now + _ECHO_S, entry.version
             head = Head(self._wire.epoch, entry.version, entry.digest)
             return Publish(self._topics.head, self._wire.seal(head), retain=True)
-        return self._dispatch.next_message(now)
+        message = self._dispatch.next_message(now)
+        self._was_pushed |= message is not None and message.topic in self._topics.steps
+        return message
 
     def _on_store_error(self, now: float, error: EdgePulseError) -> None:
         if now >= self._store_retry_at:

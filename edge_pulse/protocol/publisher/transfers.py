@@ -5,14 +5,16 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from itertools import count
 from math import inf
+from typing import NamedTuple
 
-from edge_pulse.protocol.messages import Transfer
+from edge_pulse.protocol.messages import COMMON_FORMAT, Transfer
+from edge_pulse.protocol.publisher.plan import Data
 
 MAX_TRANSFERS = 1024
 MAX_TRANSFER_BYTES = 256 * 2**20
 MAX_QUEUED_CHUNKS = 8192
 # Kept whatever their size, or a large model would be encoded again for each request.
-_TRANSFERS_IN_USE = 16
+_TRANSFERS_IN_USE = 64
 _IN_USE_S = 60.0
 _FIRST_HOLD_S = 0.25
 _MOST_HOLD_S = 4.0
@@ -25,10 +27,15 @@ _CROWD_PAUSE_S = 0.5
 class Encoded:
     transfer: Transfer
     digest: bytes
-    data: bytes
+    data: Data
+    format: int = COMMON_FORMAT
 
 
-Request = tuple[bytes, int, bool]  # base, version, and whether it is for assigned devices
+class Request(NamedTuple):
+    base: bytes
+    version: int
+    is_assigned: bool  # for devices with heads of their own
+    newest_format: int
 
 
 class TransferCache:

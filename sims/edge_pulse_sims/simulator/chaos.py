@@ -85,6 +85,8 @@ class _Chaos:
             self._damaged_reports,
             self._full_publisher_disk,
             self._device_restart,
+            self._change_of_software,
+            self._slow_encoding,
             self._power_cut_in_a_write,
             self._power_cut_in_a_write,
             self._full_device_disk,
@@ -139,7 +141,9 @@ class _Chaos:
         profile = self._rng.choice(list(PROFILES.values()))
         narrowed = replace(profile, down_bits_per_s=profile.down_bits_per_s / _NARROWING)
         cap = 2000 if self._rng.random() < 0.1 else None
-        device = self.world.add_device(narrowed, max_bytes_per_s=cap)
+        device = self.world.add_device(
+            narrowed, max_bytes_per_s=cap, is_old=self._rng.random() < 0.25
+        )
         if self._rng.random() < 0.15:
             device.rejects = lambda version: version % 7 != 1
 
@@ -275,6 +279,15 @@ class _Chaos:
         device = self._device()
         self._rng.choice([device.kill, device.lose_power])()
         self._lasting(device.start)
+
+    def _change_of_software(self) -> None:
+        device = self._device()
+        device.kill()
+        device.is_old = not device.is_old
+        self._lasting(device.start)
+
+    def _slow_encoding(self) -> None:
+        self._rng.choice(self.world.publishers).encoding_s = self._rng.uniform(0, 6)
 
     def _power_cut_in_a_write(self) -> None:
         self._device().disk.writes_until_cut = self._rng.randrange(16)

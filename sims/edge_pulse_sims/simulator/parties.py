@@ -13,6 +13,7 @@ from edge_pulse.mqtt.connection import Machine
 from edge_pulse.mqtt.session import SEND_WINDOW
 from edge_pulse.names import DEFAULT_CHANNEL
 from edge_pulse.protocol.actions import Action, Notice, Publish, Reconnect
+from edge_pulse.protocol.publisher.jobs import Job
 from edge_pulse.protocol.publisher.plan import Entry
 from edge_pulse.protocol.reports import tag_of
 from edge_pulse.publishing.core import POLL_S, WAIT_S, PublisherCore
@@ -23,6 +24,7 @@ from edge_pulse_sims.simulator.disk import PowerCut, SimulatedDisk
 from edge_pulse_sims.simulator.folder import SimulatedFolder
 from edge_pulse_sims.simulator.network import Link
 from edge_pulse_sims.simulator.referee import Referee, Weights
+from edge_pulse_sims.simulator.released import Released
 
 _TICK_S = 1e-4
 _MOST_IDLE_TURNS = 1000
@@ -138,6 +140,9 @@ class SimulatedPublisher(_Party):
         super().__init__(name, surroundings, link)
         self.folder, self._history, self._chunk_bytes = folder, history, chunk_bytes
         self._is_closing = False
+        self.encoding_s = 0.0  # how long each Job takes
+        self.jobs_run = 0
+        self._job: Job | None = None
         folder.watchers.append(self._look_soon)
 
     def start(self) -> None:
@@ -221,9 +226,23 @@ class SimulatedPublisher(_Party):
                     self._referee.sent_from(self.folder, self.folder.wire, action.payload)
             self._perform(actions)
             self._referee.queues(self.name, service.sender.queue_lengths)
+            self._begin_job()
             due_at = core.deadline(self._now, link.room)
             return min(due_at, self._now + POLL_S if self._is_closing else inf)
         return inf
+
+    def _begin_job(self) -> None:
+        core, job = self.core, self.core.job
+
+        def finish() -> None:
+            if job and self.is_running and core is self.core:
+                core.run(job)
+                self.jobs_run += 1
+                self._turn()
+
+        if job and job is not self._job:
+            self._job = job
+            self._clock.after(self.encoding_s, finish)
 
 
 class SimulatedDevice(_Party):
@@ -234,9 +253,14 @@ class SimulatedDevice(_Party):
         surroundings: Surroundings,
         link: Link,
         max_bytes_per_s: float | None,
+        folder: SimulatedFolder,
+        is_old: bool,
     ) -> None:
         super().__init__(name, surroundings, link)
         self.identity, self._max_bytes_per_s = identity, max_bytes_per_s
+        self.is_old = is_old  # whether it runs version 0.1.0 from its next start
+        self._folder = folder
+        self._released: Released | None = None
         self.disk = SimulatedDisk(self._rng)
         self.rejects: Callable[[int], bool] = lambda _version: False
         self.current: Release | None = None
@@ -246,6 +270,10 @@ class SimulatedDevice(_Party):
     def lose_power(self) -> None:
         self.kill()
         self.disk.lose_power()
+
+    def on_message(self, topic: str, payload: bytes) -> None:
+        if self._released is None or self._released.takes(self._folder.wire, payload):
+            super().on_message(topic, payload)
 
     def play(self, episodes: int) -> None:
         if self.is_running and self.current:
@@ -264,6 +292,7 @@ class SimulatedDevice(_Party):
             self._clock.after(_REBOOT_S, self.start)
 
     def _boot(self) -> None:
+        self._released = Released(self.identity, self._referee.fail) if self.is_old else None
         self.core = SubscriberCore(
             self.identity,
             DEFAULT_CHANNEL,
@@ -284,7 +313,8 @@ class SimulatedDevice(_Party):
     def _work(self) -> float:
         if self.core.install(self._now):
             self._judge()
-        self._perform(self.core.poll(self._now))
+        actions, released = self.core.poll(self._now), self._released
+        self._perform([released.outgoing(each) for each in actions] if released else actions)
         self._referee.queues(self.name, self.core.receiver.queue_lengths)
         return self.core.deadline
 

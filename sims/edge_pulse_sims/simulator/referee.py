@@ -14,6 +14,7 @@ from edge_pulse.protocol.actions import Notice
 from edge_pulse.protocol.device.receiver import MAX_DOWNLOADS
 from edge_pulse.protocol.messages import MAX_FETCH_CHUNKS, MAX_STREAMED_BYTES, Chunk, Head
 from edge_pulse.protocol.publisher.dispatch import MAX_REPLIES
+from edge_pulse.protocol.publisher.jobs import MAX_ORDERS
 from edge_pulse.protocol.publisher.plan import Entry, Plan
 from edge_pulse.protocol.publisher.transfers import MAX_QUEUED_CHUNKS, MAX_TRANSFERS
 from edge_pulse.protocol.wire import Wire, kind_of
@@ -61,6 +62,7 @@ class Referee:
             "requested chunks": MAX_QUEUED_CHUNKS,
             "replies": MAX_REPLIES,
             "transfers": MAX_TRANSFERS,
+            "orders": MAX_ORDERS,
         }
 
     @property
@@ -76,7 +78,9 @@ class Referee:
         """`wire` has the keys that are in the publisher's folder now."""
         lease, kind = self._leases[folder], kind_of(payload)
         try:
-            signed = wire.open_from_publisher(payload)[0] if kind in (Head, Chunk) else None
+            signed = (
+                wire.open_from_publisher(payload)[0] if issubclass(kind, Head | Chunk) else None
+            )
         except MessageError:
             self.fail(f"a {kind.__name__} was sent under keys that have been replaced")
         if signed and kind is Head and lease.owed and signed.head.version >= lease.owed.version:

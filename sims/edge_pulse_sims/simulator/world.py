@@ -76,12 +76,15 @@ class World:
         *,
         max_bytes_per_s: float | None = None,
         identity: DeviceIdentity | None = None,
+        is_old: bool = False,
     ) -> SimulatedDevice:
         self._enrolled += 1
         name = f"robot-{self._enrolled}"
         identity = identity or enroll_device(self.folder.path, name, self._scratch / name)
         link = self._link(profile)
-        device = SimulatedDevice(identity, name, self._surroundings, link, max_bytes_per_s)
+        device = SimulatedDevice(
+            identity, name, self._surroundings, link, max_bytes_per_s, self.folder, is_old
+        )
         self.devices.append(device)
         device.start()
         return device

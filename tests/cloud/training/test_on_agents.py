@@ -63,7 +63,7 @@ def test_ten_lockstep_updates_are_bit_identical_by_lossy_patches_and_by_snapshot
     assert lossy.faults["lost"]
 
     route = Releases.route
-    monkeypatch.setattr(Releases, "route", lambda self, _, version: route(self, b"", version))
+    monkeypatch.setattr(Releases, "route", lambda self, _, *rest: route(self, b"", *rest))
     snapshot_digests, snapshot_state, counts = run(tmp_path / "snapshots", [broker.url] * 2)
     assert counts == [(0, 11)] * 2
 

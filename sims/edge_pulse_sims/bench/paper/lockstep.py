@@ -21,7 +21,7 @@ _MOST_S_PER_ROUND = 120
 _SNAPSHOTS_ONLY = """
 from edge_pulse.catalogue.releases import Releases
 route = Releases.route
-Releases.route = lambda releases, base, version: route(releases, b"", version)
+Releases.route = lambda releases, base, *rest: route(releases, b"", *rest)
 import edge_pulse.__main__
 """
 
