@@ -1,6 +1,7 @@
 """Holds a fleet of real MQTT subscribers at one release a second, and prints what that costs.
 
-It needs Mosquitto. The first run records its releases, which takes up to two minutes more.
+It needs Mosquitto. The first run records its releases, which takes up to two minutes more. A
+machine that is too slow for the fleet is a result: it prints the lag, and the time to recover.
 """
 
 import argparse
@@ -23,6 +24,7 @@ BASELINE_DEVICES = 10
 MOST_EXTRA_RELEASE_BYTES = 0.10
 MOST_BOOT_SNAPSHOTS = 10
 MOST_SLOWDOWN_S = 0.25  # a backlog that grew by 1% of each period would exceed it
+_USUAL = ("received", "trust_changed", "link_slow", "link_recovered", "stale", "fresh")
 
 Table = list[list[str]]
 
@@ -55,27 +57,47 @@ def release_bytes(phase: Phase) -> int:
     return phase.meters.sent_bytes.total() - phase.meters.sent_bytes["Answer"]
 
 
+def signs_of_overload(outcome: Outcome) -> list[str]:
+    first, last = thirds(delays_s(outcome))
+    slowdown_s, period_s = np.median(last) - np.median(first), outcome.shape.period_s
+    published_at = list(outcome.published_at.values())
+    late_s = published_at[-1] - published_at[0] - (len(published_at) - 1) * period_s
+    reconnected = sum(record.reconnections > 0 for record in outcome.records)
+    left = sum(record.notices["link_slow"] > 0 for record in outcome.records)
+    signs = {
+        f"the median delay grew by {slowdown_s:.2f} s": slowdown_s > MOST_SLOWDOWN_S,
+        "devices ended over two releases behind": np.percentile(last, 99) > 2 * period_s,
+        f"publishing fell {late_s:.1f} s behind": late_s > period_s,
+        f"{left:,} devices left the stream to skip releases": left,
+        f"{reconnected:,} devices reconnected": reconnected,
+    }
+    return [sign for sign, is_shown in signs.items() if is_shown]
+
+
+def verdict(outcome: Outcome) -> str:
+    """A fleet that does not recover has no outcome, since `measure` waits for every device."""
+    delays, signs = delays_s(outcome), signs_of_overload(outcome)
+    return (
+        f"{'Overloaded: ' + '; '.join(signs) if signs else 'The fleet kept up'}. The worst lag was "
+        f"{delays.max():.1f} s, and every device held the last release {delays[:, -1].max():.1f} s "
+        "after it was published."
+    )
+
+
 def missed_bounds(small: Outcome, large: Outcome) -> list[str]:
-    first, last = thirds(delays_s(large))
+    """Devices that lag fetch patches of their own, so bytes are bounded only while all keep up."""
     extra = release_bytes(large.phases["stream"]) / release_bytes(small.phases["stream"]) - 1
     snapshots = large.phases["boot"].meters.sent_bytes.total() / large.snapshot_bytes
-    slowdown_s, period_s = np.median(last) - np.median(first), large.shape.period_s
-    published_at = list(large.published_at.values())
-    late_s = published_at[-1] - published_at[0] - (len(published_at) - 1) * period_s
-    bounds = {
-        f"release bytes differ by {extra:.1%}": abs(extra) <= MOST_EXTRA_RELEASE_BYTES,
-        f"first boots cost {snapshots:.1f} snapshots": snapshots <= MOST_BOOT_SNAPSHOTS,
-        f"the median delay grew by {slowdown_s:.2f} s": slowdown_s <= MOST_SLOWDOWN_S,
-        "devices ended over two releases behind": np.percentile(last, 99) <= 2 * period_s,
-        f"publishing fell {late_s:.1f} s behind": late_s <= period_s,
-        "devices dropped or refused something": not _troubles(large),
-    }
+    bounds = {"devices dropped or refused something": not _troubles(large)}
+    if not (signs_of_overload(small) or signs_of_overload(large)):
+        bounds[f"release bytes differ by {extra:.1%}"] = abs(extra) <= MOST_EXTRA_RELEASE_BYTES
+        bounds[f"first boots cost {snapshots:.1f} snapshots"] = snapshots <= MOST_BOOT_SNAPSHOTS
     return [problem for problem, holds in bounds.items() if not holds]
 
 
 def _troubles(outcome: Outcome) -> Counter[str]:
     notices = sum((record.notices for record in outcome.records), Counter())
-    return Counter({k: n for k, n in notices.items() if k not in ("received", "trust_changed")})
+    return Counter({k: n for k, n in notices.items() if k not in _USUAL})
 
 
 def _delay_table(small: Outcome, large: Outcome) -> Table:
@@ -159,6 +181,7 @@ def _print_summary(small: Outcome, large: Outcome) -> None:
         f"- The last device was in the new epoch {rotated_s:.1f} s after the rotation.",
         f"- Reports heard in the stream: {stream.meters.received['Report']:,}.",
         f"- Cores in use in the stream: {', '.join(cores)}.",
+        f"- {verdict(large)}",
         sep="\n",
     )
 
@@ -177,6 +200,7 @@ def main() -> None:
     parser.add_argument("--appliers", type=int, default=50, help="how many also apply and store")
     parser.add_argument("--releases", type=int, default=90, help="enough for each periodic Status")
     parser.add_argument("--processes", type=int, default=2, help="for each kind of device")
+    parser.add_argument("--stall-s", type=float, default=0, help="stop the devices once, so long")
     parser.add_argument("--recording", type=Path, default=Path("runs/load-releases.npz"))
     args = parser.parse_args()
     if not (1 <= args.appliers <= args.devices > BASELINE_DEVICES):
@@ -189,7 +213,7 @@ def main() -> None:
     recording, load_before = _recording(args.recording, 1 + args.releases), os.getloadavg()[0]
     shape = Shape(BASELINE_DEVICES, BASELINE_DEVICES, args.releases, 10, args.processes)
     small = measure(shape, recording, rotates=False)
-    shape = Shape(args.devices, args.appliers, args.releases, 10, args.processes)
+    shape = Shape(args.devices, args.appliers, args.releases, 10, args.processes, 1, args.stall_s)
     large = measure(shape, recording, rotates=True)
 
     for table in (_delay_table, _bytes_table, _cost_table):

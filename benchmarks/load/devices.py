@@ -78,6 +78,7 @@ class Record:
     arrivals: list[tuple[Head, float]] = field(default_factory=list)
     bare_arrivals: dict[int, float] = field(default_factory=dict)
     notices: Counter[str] = field(default_factory=Counter)
+    reconnections: int = 0
 
 
 class _Device:
@@ -94,27 +95,42 @@ class _Device:
             max_bytes=DEFAULT_MAX_BYTES,
             max_bytes_per_s=None,
         )
+        self._endpoint, self._name = endpoint, folder.name
+        self.due_at, self.descriptor = inf, -1
+        self.must_reconnect = self._is_booted = False
+
+    def connect(self) -> None:
         self.session = Session(
-            endpoint,
-            folder.name,
-            use_mqtt5=applies,  # paho parses MQTT 3.1.1 faster, and the cores are shared
+            self._endpoint,
+            self._name,
+            use_mqtt5=self.record.applies,  # paho parses MQTT 3.1.1 faster, and the cores are shared
             is_probe=False,
             will=self._core.reporter.will(),
             on_message=self._receive,
             on_acknowledged=lambda: None,
         )
-        self.due_at, self._input = inf, select.poll()
-
-    def connect(self) -> None:
         self.session.connect()
         self._require_session()
-        self._input.register(self.session.client.socket(), select.POLLIN)
+        self.descriptor, self._input = self.session.client.socket().fileno(), select.poll()
+        self._input.register(self.descriptor, select.POLLIN)
         while self.session.accepted_at is None:
             self._input.poll(1000)
             self._read()
+            self._require_session()
         self.session.perform(Subscribe((BARE_TOPIC,)))
 
+    def reconnect(self) -> None:
+        """As a device does that has fallen behind its stream, or has been thrown out."""
+        self.session.close()
+        self._core.disconnected()
+        self.must_reconnect = False
+        self.record.reconnections += 1
+        self.connect()
+        if self._is_booted:
+            self.boot()
+
     def boot(self) -> None:
+        self._is_booted = True
         self._core.connected(time.monotonic())
 
     def turn(self) -> float:
@@ -127,11 +143,15 @@ class _Device:
                 # An episode for each release, so that reports are as full as they get in training.
                 core.telemetry.add_episode(tag_of(held.digest), False, self._rng.random(), False, 0)
         for action in core.poll(time.monotonic()):
-            require(not isinstance(action, Reconnect), "a device fell 4 s behind its stream")
             if isinstance(action, Notice):
                 self.record.notices[action.event] += 1
-            else:
+            elif isinstance(action, Reconnect):
+                self.must_reconnect = True
+            elif not self.session.problem:
                 self.session.perform(action)
+        self.must_reconnect |= bool(self.session.problem)
+        if self.must_reconnect:
+            return 0.0
         self.session.subscriptions.flush()  # its next turn may be too late for that
         return 0.0 if self.session.client.want_write() else core.deadline
 
@@ -140,10 +160,9 @@ class _Device:
         while not self.session.problem and self._input.poll(0):
             self.session.work(is_readable=True)
         self.session.work(is_readable=False)
-        self._require_session()
 
     def _require_session(self) -> None:
-        require(not self.session.problem, f"a device lost the broker: {self.session.problem}")
+        require(not self.session.problem, f"a device cannot connect: {self.session.problem}")
 
     def _receive(self, topic: str, payload: bytes) -> None:
         if topic == BARE_TOPIC:
@@ -157,11 +176,11 @@ class Swarm:
 
     def __init__(self, folders: list[Path], url: str, applies: bool) -> None:
         self._devices = [_Device(folder, endpoint_of(url), applies) for folder in folders]
-        self._selector = selectors.DefaultSelector()
+        self._selector, self._stall_s = selectors.DefaultSelector(), 0.0
         self._timers: list[tuple[float, int]] = []
         for index, device in enumerate(self._devices):
             device.connect()
-            self._selector.register(device.session.client.socket(), selectors.EVENT_READ, index)
+            self._selector.register(device.descriptor, selectors.EVENT_READ, index)
             self._turn(index)
         gc.freeze()  # a real device does not pause to collect the garbage of hundreds
 
@@ -173,6 +192,10 @@ class Swarm:
             device.boot()
             self._turn(index)
 
+    def stall(self, seconds: float) -> None:
+        """Stop all work, as on a machine that is too slow, once the caller has been answered."""
+        self._stall_s = seconds
+
     def count_behind(self, order: tuple[int, int]) -> int:
         arrivals = (device.record.arrivals for device in self._devices)
         return sum(not each or each[-1][0].order < order for each in arrivals)
@@ -181,6 +204,8 @@ class Swarm:
         return [device.record for device in self._devices]
 
     def work_until_readable(self, pipe: Connection) -> None:
+        time.sleep(self._stall_s)
+        self._stall_s = 0.0
         self._selector.register(pipe, selectors.EVENT_READ)
         is_asked = False
         while not is_asked:
@@ -205,6 +230,10 @@ class Swarm:
     def _turn(self, index: int) -> None:
         device = self._devices[index]
         due_at, now = device.turn(), time.monotonic()
+        if device.must_reconnect:
+            self._selector.unregister(device.descriptor)
+            device.reconnect()
+            self._selector.register(device.descriptor, selectors.EVENT_READ, index)
         due_at = min(max(due_at, now), now + _KEEPALIVE_CHECK_S)
         if due_at < device.due_at:
             device.due_at = due_at

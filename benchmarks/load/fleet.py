@@ -22,8 +22,9 @@ from edge_pulse.keys.rotation import rotate_keys
 from edge_pulse_sims.brokers import LocalBroker
 from edge_pulse_sims.sites import new_site
 
-_wait_for = partial(wait_for, poll_s=0.1)  # seldom, since asking costs CPU that is measured
-_REPLY_TIMEOUT_S = 120
+_REPLY_TIMEOUT_S = 600
+# Seldom, since asking costs CPU that is measured.
+_wait_for = partial(wait_for, poll_s=0.1, timeout_s=_REPLY_TIMEOUT_S)
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Shape:
     bare_messages: int
     processes: int = 2  # for each of the two kinds of device
     period_s: float = 1.0
+    stall_s: float = 0.0  # for which the devices stop after the first release of the stream
 
 
 @dataclass
@@ -112,6 +114,9 @@ class _Run:
                 started_at, receipt = self._publisher.call("publish", 1 + index)
                 outcome.published_at[receipt.version] = started_at
                 outcome.patch_bytes.append(receipt.patch_bytes)
+                if index == 0 and self._shape.stall_s:
+                    self._wait_until_held(epoch=1, version=receipt.version)
+                    self.ask_swarms("stall", self._shape.stall_s)
             self._wait_until_held(epoch=1, version=max(outcome.published_at))
         for party in ("broker", "publisher"):
             outcome.memory_bytes[party] = sum(p.memory_info().rss for p in self._parties[party])
@@ -188,14 +193,18 @@ class _Remote:
         self.process = psutil.Process(self._child.pid)
 
     def ask(self, method: str, *args: object) -> None:
-        self._pipe.send((method, args))
+        with suppress(ConnectionError):  # `reply` tells why
+            self._pipe.send((method, args))
 
     def reply(self) -> Any:
         require(self._pipe.poll(_REPLY_TIMEOUT_S), "a process of the benchmark does not answer")
         try:
-            return self._pipe.recv()
+            answer = self._pipe.recv()
         except (EOFError, ConnectionError) as error:
             raise CheckFailed("a process of the benchmark has ended; see above") from error
+        if isinstance(answer, CheckFailed):
+            raise answer
+        return answer
 
     def call(self, method: str, *args: object) -> Any:
         self.ask(method, *args)
@@ -216,8 +225,12 @@ def _used_cpu_s(process: psutil.Process) -> float:
 
 
 def _serve(pipe: Connection, make: Callable[..., Any], args: tuple[object, ...]) -> None:
-    with suppress(EOFError, ConnectionError, KeyboardInterrupt), closing(make(*args)) as held:
-        while True:
-            held.work_until_readable(pipe)
-            method, arguments = pipe.recv()
-            pipe.send(getattr(held, method)(*arguments))
+    with suppress(EOFError, ConnectionError, KeyboardInterrupt):
+        try:
+            with closing(make(*args)) as held:
+                while True:
+                    held.work_until_readable(pipe)
+                    method, arguments = pipe.recv()
+                    pipe.send(getattr(held, method)(*arguments))
+        except CheckFailed as failure:
+            pipe.send(failure)

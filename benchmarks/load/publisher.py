@@ -13,6 +13,7 @@ from benchmarks.load.devices import BARE_TOPIC
 from edge_pulse import Publisher, Receipt
 from edge_pulse.mqtt.session import Session
 from edge_pulse.protocol.actions import Publish
+from edge_pulse.protocol.messages import Chunk
 from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.protocol.wire import kind_of
 from edge_pulse_sims.bench.folder import load_releases
@@ -33,6 +34,11 @@ def packet_bytes(topic: str, payload: bytes) -> int:
     """Of an MQTT 5 PUBLISH at QoS 1, with no properties."""
     rest = 2 + len(topic.encode()) + 2 + 1 + len(payload)
     return 1 + -(-rest.bit_length() // 7) + rest
+
+
+def _kind(payload: bytes) -> str:
+    kind = kind_of(payload)
+    return "Chunk" if issubclass(kind, Chunk) else kind.__name__
 
 
 class MeteredPublisher:
@@ -78,7 +84,7 @@ class MeteredPublisher:
 
         def metered_perform(session: Session, action: object) -> None:
             if isinstance(action, Publish):
-                kind, meters = kind_of(action.payload).__name__, self._meters
+                kind, meters = _kind(action.payload), self._meters
                 meters.sent[kind] += 1
                 meters.sent_bytes[kind] += packet_bytes(action.topic, action.payload)
                 self._sent_at = time.monotonic()
@@ -88,7 +94,7 @@ class MeteredPublisher:
             started_s = time.thread_time()
             receive(sender, now, topic, payload)
             spent_s = time.thread_time() - started_s
-            kind, meters = kind_of(payload).__name__, self._meters
+            kind, meters = _kind(payload), self._meters
             meters.handling_cpu_s[kind] += spent_s
             meters.received[kind] += 1
             meters.received_bytes[kind] += packet_bytes(topic, payload)

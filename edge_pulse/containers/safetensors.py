@@ -9,6 +9,7 @@ import numpy as np
 from edge_pulse.containers.spans import BYTE, CutShortError, MalformedError, Span, is_shape, span_of
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+# Without float8, so that a shipped file holds it as bytes, which every device can read.
 DTYPES: dict[str, np.dtype[Any]] = {
     **{
         f"{kind}{8 * size}": np.dtype(f"<{kind.lower()}{size}")
@@ -30,8 +31,8 @@ def find_spans(data: bytes) -> list[Span]:
     return [span for _, span in sorted(read_header(data).items())]
 
 
-def read_header(data: bytes) -> dict[str, Span]:
-    """Return the tensors by name, in the header's order."""
+def read_header(data: bytes, file_bytes: int | None = None) -> dict[str, Span]:
+    """Return the tensors by name, in the header's order. Given the size, the header is enough."""
     start = 8 + int.from_bytes(data[:8], "little")
     if start > len(data):
         raise CutShortError
@@ -43,7 +44,7 @@ def read_header(data: bytes) -> dict[str, Span]:
         raise MalformedError("its header is not a JSON object")
     header.pop("__metadata__", None)
     spans = {name: _span(name, entry, start)._replace(name=name) for name, entry in header.items()}
-    if any(span.end > len(data) for span in spans.values()):
+    if any(span.end > (file_bytes or len(data)) for span in spans.values()):
         raise CutShortError
     return spans
 

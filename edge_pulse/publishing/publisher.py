@@ -22,6 +22,7 @@ from edge_pulse.bundle.precision import Precision
 from edge_pulse.bundle.release import ACTION_ERROR, Release, pack, recorded_error, unpack
 from edge_pulse.codec import DEFAULT_MAX_BYTES, TensorSet
 from edge_pulse.codec.gpu import Mirror
+from edge_pulse.codec.tensors import MAX_TENSORS
 from edge_pulse.errors import EdgePulseError, out_of_memory
 from edge_pulse.events import emit
 from edge_pulse.keys.folders import Folder, path_of
@@ -142,6 +143,10 @@ class Publisher:
         metadata: Mapping[str, Any] | None,
         gates: Gates | None,
     ) -> Receipt:
+        if isinstance(weights, Mapping) and len(weights) > MAX_TENSORS:
+            raise EdgePulseError(
+                f"{len(weights)} tensors are too many; the most is {MAX_TENSORS}, so join some"
+            )
         measured = getattr(weights, ACTION_ERROR, None)
         if isinstance(measured, float) and self._is_exact:  # rounding again would make it untrue
             metadata = {ACTION_ERROR: recorded_error(measured), **(metadata or {})}

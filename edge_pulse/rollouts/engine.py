@@ -155,8 +155,10 @@ class Engine:
     def _advance(self, seen: _Situation, before: RolloutProgress, now: float) -> _Decision | None:
         catalogue, exceptions = self._channel.catalogue, self._channel.plan().exceptions
         pinned = {name for name, assignment in exceptions.items() if assignment.is_pinned}
+        least_format = self._channel.least_format(before.candidate_digest)
         with self._reports.reading() as reports:
-            evidence = read_evidence(reports, before, set(self._enrolled()), pinned, now)
+            enrolled = set(self._enrolled())
+            evidence = read_evidence(reports, before, enrolled, pinned, now, least_format)
         if seen.settings.canary_group:
             evidence.group = catalogue.groups().get(seen.settings.canary_group, [])
         listening_s = 0.0 if self._listening_since is None else now - self._listening_since

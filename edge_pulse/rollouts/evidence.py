@@ -50,7 +50,9 @@ def read_evidence(
     enrolled: Collection[str],
     pinned: Collection[str],
     now: float,
+    least_format: int,
 ) -> Evidence:
+    """A device that cannot read the candidate's `least_format` is no use as a canary."""
     evidence, tag = Evidence(), tag_of(rollout.candidate_digest)
     for device in reports.devices():
         name, quiet_s = device.name, now - device.seen_at
@@ -58,7 +60,8 @@ def read_evidence(
             evidence.rejections[name] = device.rejection
         if name in enrolled and name not in pinned:
             evidence.quiet_s[name] = quiet_s
-            if device.is_online and not device.is_stale and quiet_s < SILENT_AFTER_S:
+            is_live = device.is_online and not device.is_stale and quiet_s < SILENT_AFTER_S
+            if is_live and (device.newest_format or least_format) >= least_format:
                 evidence.live.add(name)
             if device.active_tag == tag and device.last_event_at is not None:
                 evidence.served_s[name] = device.seen_at - device.last_event_at

@@ -43,6 +43,7 @@ def test_the_cache_is_bounded_by_count():
 
 def test_large_transfers_stay_cached_only_while_in_use(monkeypatch):
     monkeypatch.setattr(transfers, "MAX_TRANSFER_BYTES", 100)
+    monkeypatch.setattr(transfers, "_TRANSFERS_IN_USE", 16)
     cache = TransferCache()
     for number in range(20):
         cache.put(0, (b"", number, False), encoded(number, size=200))

@@ -10,11 +10,12 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
+import ml_dtypes
 import numpy as np
-import safetensors
 
 from edge_pulse.codec.dtypes import BY_DTYPE, Array
 from edge_pulse.containers.safetensors import DTYPES, MAX_HEADER_BYTES, read_header
+from edge_pulse.containers.spans import CutShortError, Span
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.checkpoints import rsl_rl, sb3_files, torch_files
 from edge_pulse_cloud.checkpoints.archives import ZIP_MAGIC, Archive
@@ -44,6 +45,12 @@ _PROGRESS = re.compile(
 _CLEANRL_CRITIC = {f"fc{layer}.{kind}" for layer in (1, 2, 3) for kind in ("weight", "bias")}
 
 _DTYPES = DTYPES | {"BOOL": np.dtype(bool), "U8": np.dtype(np.uint8)}
+_DTYPES |= {
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+}
 
 
 def open_contents(path: Path, options: ReadOptions, files: ExitStack) -> Contents:
@@ -68,7 +75,7 @@ def _open_file(path: Path, options: ReadOptions, files: ExitStack) -> Contents:
             _add_npz(tensors := Tensors(path), archive)
             return Contents("an npz archive", tensors)
     elif _is_safetensors(head):
-        _add_safetensors(tensors := Tensors(path), file.read())
+        _add_safetensors(tensors := Tensors(path), file)
         return Contents("a safetensors file", tensors)
     elif torch_files.LEGACY_MAGIC in head:
         return _from_torch(torch_files.read_torch_bytes(file.read(), path), path, options)
@@ -176,7 +183,7 @@ def _from_shards(shards: dict[str, str], index: Path, files: ExitStack) -> Conte
                 raise EdgePulseError(f"the shards of {index} take over {MAX_FILE_BYTES} bytes")
             file, head = _open(path, files)
             if _is_safetensors(head):
-                _add_safetensors(tensors, file.read())
+                _add_safetensors(tensors, file)
             else:
                 torch_files.read_torch_bytes(file.read(), path).add_to(tensors)
     for name in shards:
@@ -189,20 +196,32 @@ def _is_safetensors(head: bytes) -> bool:
     return head[8:9] == b"{" and int.from_bytes(head[:8], "little") <= MAX_HEADER_BYTES
 
 
-def _add_safetensors(tensors: Tensors, data: bytes) -> None:
-    header = read_header(data)
-    try:
-        entries = dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call]
-    except safetensors.SafetensorError as error:
-        raise ValueError(str(error)) from error
-    for name in header:
-        tensors.add(name, partial(_from_entry, entries[name]))
+def _add_safetensors(tensors: Tensors, file: IO[bytes]) -> None:
+    """Each tensor is read when it is asked for, so the file is never in memory beside them."""
+    head = file.read(8)
+    head += file.read(int.from_bytes(head, "little"))
+    file_bytes, end = _stamp(file)[0], len(head)
+    spans, entries = read_header(head, file_bytes), json.loads(head[8:])
+    for span in sorted(spans.values(), key=lambda span: (span.offset, span.end)):
+        if span.offset != end:
+            raise ValueError("its tensors overlap, or leave a gap")
+        end = span.end
+    if end != file_bytes:
+        raise ValueError("it goes on after its last tensor")
+    for name, span in spans.items():
+        tensors.add(name, partial(_from_entry, file, entries[name], span))
 
 
-def _from_entry(entry: dict[str, Any]) -> Array:
+def _from_entry(file: IO[bytes], entry: dict[str, Any], span: Span) -> Array:
     if entry["dtype"] not in _DTYPES:
         raise UnreadableTensorError(f"has the type {entry['dtype']}, which releases cannot carry")
-    array: Array = np.frombuffer(entry["data"], _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+    file.seek(span.offset)
+    data = file.read(span.end - span.offset)
+    if len(data) < span.end - span.offset:
+        raise CutShortError
+    if any(size < 0 for size in entry["shape"]):
+        raise ValueError("a tensor has an impossible shape")
+    array: Array = np.frombuffer(data, _DTYPES[entry["dtype"]]).reshape(entry["shape"])
     return array
 
 

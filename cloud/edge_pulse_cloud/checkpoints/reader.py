@@ -9,6 +9,7 @@ from edge_pulse import Publisher, Receipt
 from edge_pulse.bundle.gates import Gates
 from edge_pulse.bundle.policy import POLICY_FILE, Gru, Linear, Lstm, PolicyDescription
 from edge_pulse.codec.dtypes import Array
+from edge_pulse.codec.tensors import MAX_TENSORS
 from edge_pulse.errors import EdgePulseError
 from edge_pulse_cloud.checkpoints.contents import Actor, NotACheckpointError, reading
 from edge_pulse_cloud.checkpoints.folder_checks import checked_files
@@ -55,6 +56,11 @@ def read_checkpoint(path: Path, options: ReadOptions = _DEFAULTS) -> Checkpoint:
         if not names:
             raise EdgePulseError(
                 f"nothing of {path} is left to ship ({'; '.join(left_out)}); pass --include"
+            )
+        if len(names) > MAX_TENSORS:
+            raise EdgePulseError(
+                f"{path} has {len(names)} tensors to ship, and the most is {MAX_TENSORS}; "
+                "leave some out with --exclude, or join small ones"
             )
         own = contents.actor.weights if contents.actor else {}
         weights = {name: own[name] if name in own else contents.tensors[name] for name in names}

@@ -8,7 +8,8 @@ FORMAT = 1
 SILENT_AFTER_S = 150.0  # two reports missed, since a healthy device sends one a minute
 
 Presence = Literal["online", "offline", "stopped", "silent", "unknown", "never", "elsewhere"]
-Problem = Literal["rejected", "offline", "silent", "stale", "old_keys"]  # the worst first
+# The worst first.
+Problem = Literal["rejected", "needs_upgrade", "offline", "silent", "stale", "old_keys"]
 Why = Literal["newest", "stable", "rollback", "channel_pin", "canary", "group_pin", "device_pin"]
 
 
@@ -59,6 +60,7 @@ class Device(Struct, frozen=True):
     rejection: Rejection | None = None
     returns: Returns | None = None  # on the active release, or else the last that had episodes
     counts: Counts = Counts()
+    software: str | None = None  # its version of edge-pulse
 
     @property
     def running(self) -> Version | None:

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import msgspec
 
 from edge_pulse.events import printable
+from edge_pulse.names import some_names
+from edge_pulse.protocol.publisher.plan import NEEDS_UPGRADE
 from edge_pulse_cloud.status.model import (
     ChannelStatus,
     Device,
@@ -22,7 +24,7 @@ from edge_pulse_cloud.tables import table
 
 _STATUS_COLUMNS = (
     *("DEVICE", "PRESENCE", "SEEN>", "ACTIVE", "HELD", "DIGEST", "SHOULD RUN", "RETURN>"),
-    *("EPISODES>", "FALLS>", "MISSED>", "RECEIVED>", "GROUPS", "NOTES"),
+    *("EPISODES>", "FALLS>", "MISSED>", "RECEIVED>", "SOFTWARE", "GROUPS", "NOTES"),
 )
 _HISTORY_COLUMNS = (
     *("VERSION>", "PUBLISHED", "BY", "DIGEST", "PATCH>", "WHOLE>", "KEPT", "DEVICES>"),
@@ -45,6 +47,8 @@ def status_lines(status: ChannelStatus) -> list[str]:
     lines += _table(_STATUS_COLUMNS, [_device_row(device, status.at) for device in devices])
     if any(device.returns and device.returns.is_mixed for device in devices):
         lines.append(_MIXED)
+    if too_old := [device.name for device in devices if "needs_upgrade" in device.problems]:
+        lines += ["", printable(f"Needs upgrade: {some_names(too_old)}: {NEEDS_UPGRADE}")]
     rejections = [
         f"  {device.name} rejected {_version(last.release)} "
         f"{_age(status.at - last.at)} ago: {last.reason}"
@@ -124,6 +128,7 @@ def _device_row(device: Device, now: float) -> list[str]:
         f"{returns.falls:,}" if returns else "-",
         f"{device.counts.missed_deadlines:,}" if is_seen else "-",
         _size(device.counts.bytes_received) if is_seen else "-",
+        device.software or "-",
         ",".join(device.groups) or "-",
         ", ".join(notes),
     ]

@@ -56,6 +56,7 @@ class Releases:
     def __init__(self, channel: Channel) -> None:
         self._versions, self.is_staged = channel.versions, channel.rollouts.is_staged()
         self.origin_of = cache(channel.versions.origin_of)
+        self.least_format = cache(channel.versions.least_format)
         self._own_rules = channel.deciding_rules()
         self.groups: dict[str, list[str]] = {}
         for group, members in channel.catalogue.groups().items():
@@ -127,7 +128,8 @@ class Devices:
             if row := rows.get(name):
                 presence = _presence(row, now, is_served)
                 device = replace(device, presence=presence, returns=returns.get(name))
-                device = _judged(self._with_report(device, row), row, epoch)
+                least_format = releases.least_format(bytes.fromhex(target.tag if target else ""))
+                device = _judged(self._with_report(device, row), row, epoch, least_format)
             devices.append(device)
         return devices
 
@@ -153,6 +155,7 @@ class Devices:
             device,
             seen_at=row.seen_at,
             epoch=row.epoch,
+            software=row.software,
             held=version(row.held_version, row.held_tag),
             active=version(row.active_version, row.active_tag),
             rejection=rejected and Rejection(rejected, row.rejection or "", row.rejected_at or 0),
@@ -175,7 +178,7 @@ def _presence(row: LastReport, now: float, is_served: bool) -> Presence:
     return "silent" if is_served else "unknown"  # nobody hears a report, or a will
 
 
-def _judged(device: Device, row: LastReport, epoch: int) -> Device:
+def _judged(device: Device, row: LastReport, epoch: int, least_format: int) -> Device:
     wanted = device.target.tag if device.target else None
     is_behind = wanted is not None and (device.running is None or device.running.tag != wanted)
     rejected = device.rejection.release if device.rejection else None
@@ -185,6 +188,7 @@ def _judged(device: Device, row: LastReport, epoch: int) -> Device:
         is_rejecting = is_behind and row.active_version < rejected.version
     found: dict[Problem, bool] = {
         "rejected": is_rejecting,
+        "needs_upgrade": (row.newest_format or least_format) < least_format,
         "offline": device.presence == "offline",
         "silent": device.presence == "silent",
         "stale": bool(row.is_stale),

@@ -56,6 +56,7 @@ _GAP_GRACE_S = 0.3  # a missing patch may only have been overtaken
 _RECONSIDER_S = 30.0  # how often a long download asks whether something cheaper has come up
 _ALERT_S = 5.0
 _PROMPT_S = 1.0
+_LONG_PUSH_S = 2.0
 _HEADS_MISSED_S = 1.5 * HEAD_EVERY_S
 _NO_PATCHES = join_patches([])
 
@@ -92,7 +93,7 @@ class Receiver:
         self._asking = Backoff(rng, first_s=3.0, most_s=STATUS_EVERY_S)
         self._storing = Backoff(rng, first_s=2.0, most_s=30.0)
         self._status_sent_at = self._store_at = self._pushed_at = self._head_heard_at = -inf
-        self._status_at = self._ask_at = inf
+        self._status_at = self._ask_at = self._push_began_at = inf
         self._actions: list[Action] = []
         self.online = self._is_in_crowd = False
         self._adopt_newest_if_held()  # after damage, only its version may have been lost
@@ -358,8 +359,12 @@ class Receiver:
 
     def _on_pushed(self, now: float, chunk: Chunk, download: Download) -> None:
         is_first = len(download.chunks) == 1
-        if not is_first:
+        if is_first:
+            self._push_began_at = now
+        else:
             self._window.observe_gap(now - self._pushed_at)
+        if self._status_sent_at < self._push_began_at < now - _LONG_PUSH_S:
+            self.show_status(now)  # a publisher's call may be queued behind it
         self._pushed_at = now
         is_last = chunk.index == chunk.transfer.chunk_count - 1
         download.pushed_until = now + (_GAP_GRACE_S if is_last else self._window.arrival_s)

@@ -33,6 +33,7 @@ const COLUMNS = {
   Falls: numeric((device) => device.returns?.falls, count),
   Missed: numeric(counted("missed_deadlines"), count),
   Received: numeric(counted("bytes_received"), size),
+  Software: { key: (device) => device.software, cell: (device) => device.software ?? NONE },
   Seen: numeric((device) => device.seen_at, (at, _, now) => `${age(now - at)} ago`),
 };
 
@@ -61,7 +62,7 @@ function returnCell(mean, device) {
 }
 
 function matches(device, terms) {
-  const text = [device.name, ...device.groups, device.rejection?.reason ?? ""].join("\n").toLowerCase();
+  const text = [device.name, ...device.groups, device.software ?? "", device.rejection?.reason ?? ""].join("\n").toLowerCase();
   return terms.every((term) => text.includes(term) || term === origin(running(device)));
 }
 

@@ -44,6 +44,7 @@ export const why = (target) => (target.group ? `pinned by ${target.group}` : WHY
 // Each state's label, tone and meaning, the worst first.
 export const STATES = {
   rejected: ["Rejected", "bad", "It refuses the release that it should run."],
+  needs_upgrade: ["Needs upgrade", "bad", "Its edge-pulse cannot read float8 tensors. Upgrade it, or pin it to an earlier release."],
   offline: ["Offline", "bad", "The broker lost its connection."],
   silent: ["Silent", "bad", "Its reports have stopped."],
   stale: ["Stale", "warn", "It has no recent proof of being up to date."],
