@@ -103,7 +103,7 @@ class _Device:
         self.session = Session(
             self._endpoint,
             self._name,
-            use_mqtt5=self.record.applies,  # paho parses MQTT 3.1.1 faster, and the cores are shared
+            use_mqtt5=self.record.applies,  # paho parses 3.1.1 faster, and cores are shared
             is_probe=False,
             will=self._core.reporter.will(),
             on_message=self._receive,

@@ -17,6 +17,7 @@ from edge_pulse.protocol.messages import (
     Chunk,
     CrowdOffer,
     Fetch,
+    Format3Chunk,
     Grant,
     Head,
     Offer,
@@ -46,7 +47,8 @@ PUBLISHER = load_publisher(GOLDEN_FILES / "folders-v1/fleet")
 DEVICE = load_device(GOLDEN_FILES / "folders-v1/device")
 BYTES = {
     kind: bytes.fromhex(text)
-    for kind, text in json.loads((GOLDEN_FILES / "messages-v1.json").read_text()).items()
+    for file in ("messages-v1.json", "messages-v1-formats.json")
+    for kind, text in json.loads((GOLDEN_FILES / file).read_text()).items()
 }
 CALLS = {
     kind: bytes.fromhex(text)
@@ -68,7 +70,17 @@ MESSAGES = {
     "pull": Pull("golden", TRANSFER.id, (0, 1)),
     "answer": Answer("golden", b"run", 2, 7, 4),
 }
-FROM_DEVICE = ("status", "fetch", "report", "farewell", "piece")
+# What version 0.2.0 sends in their place, or besides.
+MESSAGES |= {
+    "status with format": msgspec.structs.replace(MESSAGES["status"], newest_format=3),
+    "fetch with format": msgspec.structs.replace(MESSAGES["fetch"], newest_format=3),
+    "report with software": msgspec.structs.replace(
+        MESSAGES["report"], newest_format=3, software="0.2.0"
+    ),
+    "format 3 chunk": Format3Chunk(TRANSFER, 1, 1234, b"hello"),
+}
+ONLY_READ = ("status", "fetch", "report")
+FROM_DEVICE = [kind for kind in MESSAGES if kind.startswith((*ONLY_READ, "farewell", "piece"))]
 BODY = ReportBody(
     4, b"held", 3, b"active", True, 10, 20, 30, 2,
     Rejection(4, b"held", "fell"), (EpisodeTotals(0, b"active", False, 2, 1.5, 0.5, 1),),
@@ -112,7 +124,17 @@ def test_format_1_folders_open_whole_and_carry_on(tmp_path, broker):
 @pytest.mark.parametrize("kind", MESSAGES)
 def test_format_1_messages_are_read_and_written_alike(kind):
     assert opened(kind, BYTES[kind]) == MESSAGES[kind]
-    assert wire(DEVICE if kind in FROM_DEVICE else PUBLISHER).seal(MESSAGES[kind]) == BYTES[kind]
+    sealed = wire(DEVICE if kind in FROM_DEVICE else PUBLISHER).seal(MESSAGES[kind])
+    if kind in ONLY_READ:  # its new fields follow the released ones
+        released = msgspec.msgpack.decode(BYTES[kind][2:-64])
+        assert msgspec.msgpack.decode(sealed[2:-64])[: len(released)] == released
+    else:
+        assert sealed == BYTES[kind]
+
+
+def test_a_device_that_names_no_software_is_version_0_1_0():
+    report = opened("report", BYTES["report"])
+    assert (report.software, report.newest_format) == ("0.1.0", 2)
 
 
 @pytest.mark.parametrize("kind", MESSAGES)

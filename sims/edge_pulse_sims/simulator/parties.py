@@ -141,7 +141,6 @@ class SimulatedPublisher(_Party):
         self.folder, self._history, self._chunk_bytes = folder, history, chunk_bytes
         self._is_closing = False
         self.encoding_s = 0.0  # how long each Job takes
-        self.jobs_run = 0
         self._job: Job | None = None
         folder.watchers.append(self._look_soon)
 
@@ -237,7 +236,6 @@ class SimulatedPublisher(_Party):
         def finish() -> None:
             if job and self.is_running and core is self.core:
                 core.run(job)
-                self.jobs_run += 1
                 self._turn()
 
         if job and job is not self._job:

@@ -262,7 +262,7 @@ def test_a_periodic_status_does_not_fetch_a_release_that_is_on_its_way(world):
     own_chunks = []
 
     def note(topic, payload):
-        if "/to/" in topic and kind_of(payload) is Chunk:
+        if "/to/" in topic and issubclass(kind_of(payload), Chunk):
             own_chunks.append(topic)
         return False
 

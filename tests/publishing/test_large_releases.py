@@ -1,0 +1,139 @@
+"""The ways of large releases, with the sizes at which they begin scaled down."""
+
+import os
+import shutil
+import weakref
+
+import numpy as np
+import pytest
+
+from edge_pulse import EdgePulseError, Publisher, Subscriber, codec
+from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.channel import Channel
+from edge_pulse.cli.main import main
+from edge_pulse.errors import NoMemoryError
+from edge_pulse.protocol.messages import join_patches, split_patches, transfer_frames
+from support.models import model, same_bits, trained
+
+
+@pytest.fixture(autouse=True)
+def all_is_large(monkeypatch):
+    monkeypatch.setattr("edge_pulse.catalogue.cache.MAX_BYTES", 100)
+    monkeypatch.setattr("edge_pulse.publishing.copies.MAX_BYTES", 100)
+    monkeypatch.setattr("edge_pulse.catalogue.blobs.MAX_HELD_BYTES", 100)
+    monkeypatch.setattr("edge_pulse.catalogue.blobs._PART_BYTES", 1000)
+
+
+def failing(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
+def stored(fleet):
+    with Catalogue.open(fleet) as catalogue:
+        content = Channel(catalogue, "default").releases.newest_content()[1]
+    return {name.removeprefix("w/"): array for name, array in content.items()}
+
+
+@pytest.mark.parametrize("free_bytes", [2**40, 0])
+def test_they_arrive_and_do_not_follow_the_trainers_arrays(
+    fleet, enroll, broker, monkeypatch, free_bytes
+):
+    usage = shutil.disk_usage(fleet)._replace(free=free_bytes)
+    monkeypatch.setattr("edge_pulse.catalogue.blobs.shutil.disk_usage", lambda _: usage)
+    weights = model(20_000) | {"frozen": np.ones(50), "strided": np.ones((9, 9)).T[::2]}
+    with Publisher(fleet, broker.url) as publisher, Subscriber(enroll("a"), broker.url) as robot:
+        for version in (1, 2, 3):
+            expected = {name: array.copy() for name, array in weights.items()}
+            publisher.publish(weights)
+            weights["layer.weight"] *= np.float32(1.001)
+            weights["strided"] += 1
+            assert same_bits(robot.wait(version - 1, 60).weights, expected)
+            assert same_bits(publisher.latest.weights, expected)
+        assert robot.stats.snapshots == 1
+
+
+def test_the_previous_release_is_gone_before_the_next_is_copied(fleet, no_broker, monkeypatch):
+    encode, previous, held = codec.encode, [], []
+
+    def spied(old, new, **options):
+        if old:
+            previous.append(weakref.ref(old))
+        elif previous:
+            held.append(previous[-1]() is not None)
+        return encode(old, new, **options)
+
+    with Publisher(fleet, no_broker, history=1) as publisher:  # so each has a snapshot
+        publisher.publish(weights := model())
+        monkeypatch.setattr(codec, "encode", spied)
+        publisher.publish(trained(weights))
+    assert held == [False]
+
+
+def test_tensors_that_change_during_the_call_still_give_a_whole_release(
+    fleet, no_broker, monkeypatch
+):
+    encode, weights = codec.encode, model()
+
+    def disturbed(*arguments, **options):
+        weights["layer.weight"] += 1
+        return encode(*arguments, **options)
+
+    with Publisher(fleet, no_broker) as publisher:
+        publisher.publish(model(seed=1))
+        monkeypatch.setattr(codec, "encode", disturbed)
+        publisher.publish(weights)
+        assert same_bits(publisher.latest.weights, stored(fleet))
+
+
+@pytest.mark.parametrize(
+    ("step", "error"), [("encode", MemoryError()), ("decode", NoMemoryError("no memory"))]
+)
+def test_a_lack_of_memory_is_one_line_and_loses_nothing(
+    fleet, no_broker, tmp_path, monkeypatch, capsys, step, error
+):
+    def publish(weights):
+        np.savez(tmp_path / "w.npz", **weights)
+        where = f"--fleet={fleet}", f"--broker={no_broker}"
+        return main(["publish", str(tmp_path / "w.npz"), *where, "--wait=0"])
+
+    assert publish(model()) == 0
+    with monkeypatch.context() as patched:
+        patched.setattr(codec, step, failing(error))
+        assert publish(model(seed=1)) == 1
+    assert "edge-pulse: there is not enough memory" in capsys.readouterr().err
+    assert same_bits(stored(fleet), model())
+    assert publish(model(seed=1)) == 0
+
+
+def test_without_memory_for_a_direct_patch_the_stored_ones_serve(fleet, no_broker, monkeypatch):
+    with Publisher(fleet, no_broker) as publisher:
+        first = publisher.publish(weights := model())
+        for _ in range(3):
+            publisher.publish(weights := trained(weights))
+    monkeypatch.setattr(codec, "decode", failing(NoMemoryError("no memory")))
+    files = len(os.listdir("/dev/fd"))  # noqa: PTH208
+    with Catalogue.open(fleet) as catalogue:
+        route = Channel(catalogue, "default").releases.route(bytes.fromhex(first.digest), 4)
+    assert len(split_patches(route.data[:])) == 3
+    del route
+    assert len(os.listdir("/dev/fd")) <= files  # noqa: PTH208
+
+
+def test_limits_are_told_before_anything_is_stored(fleet, no_broker, monkeypatch):
+    monkeypatch.setattr("edge_pulse.catalogue.releases.MAX_PATCH_BYTES", 1000)
+    with Publisher(fleet, no_broker) as publisher:
+        with pytest.raises(EdgePulseError, match="70000 tensors are too many"):
+            publisher.publish(dict.fromkeys(map(str, range(70_000)), "never looked at"))
+        with pytest.raises(EdgePulseError, match="can fetch at most 1000"):
+            publisher.publish(model())
+        assert publisher.latest is None
+
+
+@pytest.mark.parametrize("sizes", [[], [0, 255, 256, 65_535, 65_536], [1] * 15, [1] * 16])
+def test_frames_make_the_bytes_of_a_transfer(sizes):
+    opening, *frames = transfer_frames(sizes)
+    whole = opening + b"".join(f + bytes(size) for f, size in zip(frames, sizes, strict=True))
+    assert whole == join_patches([bytes(size) for size in sizes])
