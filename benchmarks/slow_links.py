@@ -89,9 +89,7 @@ def pushed(size_bytes: int) -> float:
             time.monotonic() - started_at,
             (link.bytes_down - before) / receipt.patch_bytes,
         )
-    print(
-        f"\nA push of {receipt.patch_bytes:,} bytes took {took_s:.1f} s and {ratio:.2f}x its size."
-    )
+    print(f"\nPushing {receipt.patch_bytes:,} bytes took {took_s:.1f} s and {ratio:.2f}x as many.")
     return ratio
 
 

@@ -57,6 +57,7 @@ _RECONSIDER_S = 30.0  # how often a long download asks whether something cheaper
 _ALERT_S = 5.0
 _PROMPT_S = 1.0
 _LONG_PUSH_S = 2.0
+_PUSH_PAUSE_S = 8.0  # a link may slow down at any time, and the rest must not come twice
 _HEADS_MISSED_S = 1.5 * HEAD_EVERY_S
 _NO_PATCHES = join_patches([])
 
@@ -298,6 +299,9 @@ class Receiver:
 
     def _on_head(self, now: float, head: Head, is_first_seen: bool) -> None:
         self._head_heard_at = now
+        for download in self._downloads.values():
+            if download.target.head.order <= head.order:  # a head follows the last pushed chunk
+                download.pushed_until = min(download.pushed_until, now + _GAP_GRACE_S)
         if is_first_seen:  # whoever published it may be about to exit
             self._ask_at = min(self._ask_at, now + _GAP_GRACE_S * self._rng.uniform(1, 2))
         # A publisher is there, so a long backoff would only waste time.
@@ -367,7 +371,8 @@ class Receiver:
             self.show_status(now)  # a publisher's call may be queued behind it
         self._pushed_at = now
         is_last = chunk.index == chunk.transfer.chunk_count - 1
-        download.pushed_until = now + (_GAP_GRACE_S if is_last else self._window.arrival_s)
+        patience_s = max(self._window.arrival_s, _PUSH_PAUSE_S)
+        download.pushed_until = now + (_GAP_GRACE_S if is_last else patience_s)
         if self._stream.is_backlogged(now, chunk.sent_ms, is_first):
             self._leave_stream(now, Reconnect())
         elif len(self._downloads) >= MAX_DOWNLOADS:

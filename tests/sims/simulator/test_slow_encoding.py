@@ -49,7 +49,7 @@ def test_a_release_that_is_rolled_back_while_it_is_encoded_is_not_offered(world)
     training = Training(0, 2000, 1)
     for _ in range(3):
         world.publisher.publish(training.update())
-    world.clock.run(5)
+        world.clock.run(5)
     world.publisher.encoding_s = 10
     device = world.add_device(WIFI)
     world.clock.run(2)
