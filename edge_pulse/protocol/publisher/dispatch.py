@@ -41,6 +41,7 @@ _INLINE_BYTES = 4096  # a transfer this small is sent instead of offered
 _RETRY_S = 5.0  # until a transfer that could not be made is tried again
 _QUICK_S = 0.25  # a Job this short is not worth running before it is asked for
 _SPARE_S = 2.0
+_PUSH_WAIT_S = 2.0  # for a push to be made, since its head and all later pushes wait too
 _PREPARED_LASTS_S = 30.0
 _HASHED_BYTES = 2**20
 
@@ -55,7 +56,7 @@ class Dispatch:
         self._failed: OrderedDict[Request, float] = OrderedDict()  # and when to try again
         self._pushes: deque[tuple[Encoded, int]] = deque()
         self._replies: OrderedDict[tuple[str, str], Message | bytes] = OrderedDict()
-        self._requests_first = self._awaits_push = False
+        self._requests_first, self._give_up_push_at = False, inf
         self.floor = 0  # the channel's versions below it were rolled back
 
     @property
@@ -70,14 +71,14 @@ class Dispatch:
 
     @property
     def is_pushing(self) -> bool:
-        return self._awaits_push or bool(self._pushes)
+        return self._give_up_push_at < inf or bool(self._pushes)
 
     @property
     def deadline(self) -> float:
         if self._pushes or self._replies:
             return -inf
         crowds_at = min((crowd.deadline for crowd in self._crowds.values()), default=inf)
-        return min(self._requested.deadline, crowds_at)
+        return min(self._requested.deadline, crowds_at, self._give_up_push_at)
 
     def reply(self, name: str, subject: str, reply: Message | bytes) -> None:
         """A later reply on the same subject replaces one that is still waiting."""
@@ -103,7 +104,7 @@ class Dispatch:
         if self._is_settled(now, request):
             send(now)
         else:
-            is_busy = device.is_fetching_from(now, base) and not withdrawn
+            is_busy = device.under_way(now, base) and not withdrawn
             urgency = Urgency.RECONSIDERED if is_busy else Urgency.ASKED
             self.jobs.order(urgency, device.name, Order(request, send))
         return True
@@ -140,7 +141,10 @@ class Dispatch:
     def prepare(self, now: float, device: Device, version: int, is_assigned: bool) -> None:
         """Have the way on to `version` ready by the time that a device ends its download."""
         download, takes_s = device.download, self.jobs.slowest_s
-        if download is None or takes_s < _QUICK_S or download.left_s > 2 * takes_s + _SPARE_S:
+        if download is None or takes_s < _QUICK_S:
+            return
+        # The next Job may take longer than any so far, and a long download can afford an early one.
+        if download.left_s > max(2 * takes_s + _SPARE_S, (now - download.began_at) / 3):
             return
         request = Request(download.digest, version, is_assigned, device.newest_format)
         has_one = device.prepared and device.prepared.request.base == request.base
@@ -164,18 +168,21 @@ class Dispatch:
             request = request._replace(newest_format=newest_format)
 
         def send(at: float) -> None:
-            self._awaits_push, encoded = False, self._transfers.find(at, request)
+            self._give_up_push_at, encoded = inf, self._transfers.find(at, request)
             if encoded and len(encoded.data) <= MAX_STREAMED_BYTES and version >= self.floor:
                 self._pushes.extend((encoded, i) for i in range(encoded.transfer.chunk_count))
 
         if self._is_settled(now, request):
             send(now)
         else:
-            self._awaits_push = True
+            self._give_up_push_at = now + _PUSH_WAIT_S
             self.jobs.order(Urgency.PUSH, "", Order(request, send))
 
     def take_job(self, now: float) -> list[EdgePulseError]:
         """Answer those who waited for the Job, if it is over. Return what went wrong."""
+        if now >= self._give_up_push_at:
+            self._give_up_push_at = inf
+            self.jobs.cancel("", Urgency.PUSH)
         if (done := self.jobs.take_done(now)) is None:
             return []
         job, orders = done

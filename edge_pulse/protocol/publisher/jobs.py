@@ -57,7 +57,6 @@ class Jobs:
         self._make = make
         self._orders = {urgency: OrderedDict[str, Order]() for urgency in Urgency}
         self._took_s = deque([0.0], maxlen=8)
-        self._last: Urgency | None = None
         self.current: Job | None = None
 
     def __len__(self) -> int:
@@ -87,11 +86,8 @@ class Jobs:
 
     def start_next(self, now: float) -> None:
         if self.current is None:
-            # Pushes could follow each other without end, so they take turns with the rest.
-            urgencies = sorted(Urgency, key=lambda each: each == self._last == Urgency.PUSH)
-            self._last = next((each for each in urgencies if self._orders[each]), None)
-            if self._last is not None:
-                first = next(iter(self._orders[self._last].values()))
+            orders = (order for each in self._orders.values() for order in each.values())
+            if first := next(orders, None):
                 self.current = Job(now, first.request, self._make)
 
     def take_done(self, now: float) -> tuple[Job, list[Order]] | None:

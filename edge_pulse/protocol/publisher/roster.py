@@ -23,10 +23,16 @@ class Download:
     base: bytes
     digest: bytes
     last_index: int
+    chunk_bytes: int
     began_at: float
     began_index: int
     asked_at: float
     index: int
+
+    @property
+    def left_bytes(self) -> int:
+        """That it has not asked for yet."""
+        return (self.last_index - self.index) * self.chunk_bytes
 
     @property
     def left_s(self) -> float:
@@ -72,14 +78,14 @@ class Device:
             known.asked_at, known.index = now, max(known.index, index)
         else:
             what = transfer.id, transfer.base, encoded.digest, transfer.chunk_count - 1
-            self.download = Download(*what, now, index, now, index)
+            self.download = Download(*what, transfer.chunk_bytes, now, index, now, index)
 
-    def is_fetching_from(self, now: float, base: bytes) -> bool:
-        """Whether a device that holds `base` has a download under way."""
+    def under_way(self, now: float, base: bytes) -> Download | None:
+        """What it is still fetching, given that it holds `base`."""
         known = self.download
-        if known is None or known.digest == base:
-            return False
-        return known.base in (base, NO_BASE) and now < known.asked_at + _FETCHING_S
+        if known is None or known.digest == base or known.base not in (base, NO_BASE):
+            return None
+        return known if now < known.asked_at + _FETCHING_S else None
 
     def turns_out_shared(self, instance: bytes) -> bool:
         """A restart changes the instance for good; only a duplicate brings the earlier one back."""

@@ -33,7 +33,7 @@ from edge_pulse.protocol.publisher.foreign_heads import ForeignHeads
 from edge_pulse.protocol.publisher.jobs import Job
 from edge_pulse.protocol.publisher.plan import NEEDS_UPGRADE, Entry, Plan, Releases, head_for
 from edge_pulse.protocol.publisher.reports import Reports, take_farewell, take_report
-from edge_pulse.protocol.publisher.roster import Device, Roster
+from edge_pulse.protocol.publisher.roster import Device, Download, Roster
 from edge_pulse.protocol.publisher.trust_survey import TrustSurvey
 from edge_pulse.protocol.reports import Farewell, Report, tag_of
 from edge_pulse.protocol.topics import Topics
@@ -226,7 +226,8 @@ class Sender:
             self._unconfirmed.pop(name, None)
         elif head.audience:
             self._tell(device, name, head)
-        if status.wants_newest and not (is_known and status.base == head.digest):
+        is_wanted = status.wants_newest and not (is_known and status.base == head.digest)
+        if is_wanted and not _should_finish(device.under_way(now, status.base), head, plan):
             self._offer(now, device, status.base, head)
 
     def _offer(
@@ -381,3 +382,10 @@ class Sender:
         if now >= self._store_retry_at:
             self._store_retry_at = now + _RETRY_STORE_S
             self._actions.append(Notice("store_error", str(error), logging.ERROR))
+
+
+def _should_finish(download: Download | None, head: Head, plan: Plan) -> bool:
+    """Whether less remains of an older transfer than one step takes, so none would beat it."""
+    if download is None or plan.channel is None or head.audience or download.digest == head.digest:
+        return False
+    return 0 < download.left_bytes < plan.channel.patch_bytes
