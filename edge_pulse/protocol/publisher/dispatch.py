@@ -174,7 +174,7 @@ class Dispatch:
 
         if self._is_settled(now, request):
             send(now)
-        else:
+        elif not self.jobs.is_slower_than(now, _PUSH_WAIT_S):
             self._give_up_push_at = now + _PUSH_WAIT_S
             self.jobs.order(Urgency.PUSH, "", Order(request, send))
 

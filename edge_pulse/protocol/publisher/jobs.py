@@ -67,6 +67,11 @@ class Jobs:
         """Of the last few."""
         return max(self._took_s)
 
+    def is_slower_than(self, now: float, seconds: float) -> bool:
+        """Whether the running Job is, or the last one was and others wait."""
+        running_s = now - self.current.began_at if self.current else 0
+        return max(running_s, self._took_s[-1] if self else 0) >= seconds
+
     def order(self, urgency: Urgency, name: str, order: Order) -> None:
         orders = self._orders[urgency]
         if name in orders or len(orders) < MAX_ORDERS:
