@@ -9,12 +9,12 @@ from edge_pulse import codec
 from edge_pulse.bundle.release import action_error_of
 from edge_pulse.catalogue.blobs import Blob, set_aside
 from edge_pulse.catalogue.cache import ContentCache
+from edge_pulse.catalogue.coding import ANY_SIZE, decode, encode, least_format_of
 from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.formats import encode, least_format_of
 from edge_pulse.catalogue.schema import ADD_RETENTION
 from edge_pulse.catalogue.versions import Content, Publication, Versions
 from edge_pulse.codec import EMPTY, NEWEST_FORMAT, TensorSet
-from edge_pulse.errors import EdgePulseError, NoMemoryError, PatchError, StoreError
+from edge_pulse.errors import EdgePulseError, PatchError, StoreError
 from edge_pulse.protocol.messages import (
     COMMON_FORMAT,
     MAX_PATCH_BYTES,
@@ -28,7 +28,6 @@ from edge_pulse.protocol.reports import tag_of
 
 MAX_REPLAY = 32  # patches between two stored snapshots
 _PART_BYTES = 2**20
-_ANY_SIZE = 2**62  # our own patches; the size was checked when they were published
 
 
 class Retention(NamedTuple):
@@ -76,7 +75,7 @@ class Releases:
     def retain(self, releases: int | None, max_bytes: int | None) -> None:
         """Set the channel's retention for every publisher. None leaves a bound as it is."""
         for column, value in zip(Retention._fields, (releases, max_bytes), strict=True):
-            if value and (value := min(value, _ANY_SIZE)) != getattr(self.retention(), column):
+            if value and (value := min(value, ANY_SIZE)) != getattr(self.retention(), column):
                 self._db.run(ADD_RETENTION)
                 self._db.run(
                     f"INSERT INTO retention (channel, {column}) VALUES (?1, ?2) "
@@ -371,12 +370,9 @@ class Releases:
         return content
 
     def _decoded(self, old: TensorSet, version: int, kind: str) -> TensorSet:
-        try:
-            with self._db.reading():
-                patch = self._blob(version, kind).read()
-            return codec.decode(old, patch, max_bytes=_ANY_SIZE)
-        except NoMemoryError as error:  # which must not pass for damage
-            raise MemoryError(str(error)) from None
+        with self._db.reading():
+            patch = self._blob(version, kind).read()
+        return decode(old, patch)
 
     def _blob(self, version: int, kind: str) -> Blob:
         return Blob(self._db, self._channel, version, kind)

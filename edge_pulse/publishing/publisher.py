@@ -174,9 +174,11 @@ class Publisher:
     @property
     def latest(self) -> Release | None:
         """The channel's newest release, as devices will hold it."""
-        with self._in_use():
-            newest = self._core.releases.newest_content()
-        return unpack(newest[0].version, TensorSet.copy_of(newest[1])) if newest else None
+        with suppress(MemoryError):
+            with self._in_use():
+                newest = self._core.releases.newest_content()
+            return unpack(newest[0].version, TensorSet.copy_of(newest[1])) if newest else None
+        raise out_of_memory("load the newest release")
 
     def wait(
         self, receipt: Receipt, timeout: float = WAIT_S, *, until_running: bool = False

@@ -55,7 +55,9 @@ class Recorder:
         ready.get(timeout=30)
 
     def of_kind(self, kind, start=0):
-        return [message for message in self.messages[start:] if kind_of(message[1]) is kind]
+        return [
+            message for message in self.messages[start:] if issubclass(kind_of(message[1]), kind)
+        ]
 
     def send(self, topic, payload):
         self._paho.publish(topic, payload, qos=1).wait_for_publish(30)

@@ -89,7 +89,8 @@ def test_tensors_that_change_during_the_call_still_give_a_whole_release(
 
 
 @pytest.mark.parametrize(
-    ("step", "error"), [("encode", MemoryError()), ("decode", NoMemoryError("no memory"))]
+    ("step", "error"),
+    [("encode", MemoryError()), ("encode", NoMemoryError()), ("decode", NoMemoryError())],
 )
 def test_a_lack_of_memory_is_one_line_and_loses_nothing(
     fleet, no_broker, tmp_path, monkeypatch, capsys, step, error

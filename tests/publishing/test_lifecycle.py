@@ -46,9 +46,9 @@ def test_closing_from_a_signal_handler_lets_the_release_finish(fleet, no_broker)
     body = """
 from edge_pulse import codec
 encode = codec.encode
-def interrupted(*arguments):
+def interrupted(*arguments, **options):
     signal.raise_signal(signal.SIGTERM)
-    return encode(*arguments)
+    return encode(*arguments, **options)
 codec.encode = interrupted
 signal.signal(signal.SIGTERM, lambda *_: publisher.close())
 publisher.publish({"w": np.ones(3)})

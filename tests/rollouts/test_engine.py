@@ -183,3 +183,12 @@ def test_a_machine_that_slept_listens_before_it_times_out():
     fleet.now += 86_400
     fleet.engine.turn(fleet.now)
     assert fleet.rollout.is_open and fleet.finish().state == "promoted"
+
+
+def test_a_robot_that_cannot_read_the_candidate_is_no_canary():
+    fleet = StagedFleet()
+    fleet.old = set(fleet.names[:6])
+    entry = fleet.publish(101)
+    fleet.channel.versions.note_least_format(entry.digest[:8], 3)
+    assert fleet.finish().state == "promoted"
+    assert fleet.old.isdisjoint(fleet.rollout.canaries)

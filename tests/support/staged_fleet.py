@@ -27,6 +27,7 @@ class StagedFleet:
     def __init__(self, robots=10, folder=None, **settings):
         self.now, self.names = 1000.0, [f"robot-{number}" for number in range(robots)]
         self.silent, self.scores, self.rejections, self.episodes_per_tick = set(), {}, {}, 5
+        self.old = set()  # robots that read only patch format 2
         self.episodes_of = {}  # by robot: a function from a score and falls to its own episodes
         self.ran, self._telemetry = defaultdict(set), defaultdict(Telemetry)
         self.connection = sqlite3.connect(":memory:")
@@ -103,4 +104,5 @@ class StagedFleet:
         body = ReportBody(
             version, tag, version, tag, rejection=rejection, episode_totals=telemetry.episode_totals
         )
-        self.reports.record(name, Report(b"", b"", 0, 0, 0, 1, False, False, b""), body)
+        report = Report(b"", b"", 0, 0, 0, 1, False, False, b"", 2 if name in self.old else 3)
+        self.reports.record(name, report, body)

@@ -131,7 +131,7 @@ def test_an_object_array_is_refused_by_name_and_can_be_excluded(tmp_path):
     ("make", "message"),
     [
         (lambda: torch.eye(2).to_sparse(), "sparse"),
-        (lambda: torch.ones(2).to(torch.float8_e4m3fn), "float8_e4m3fn"),
+        (lambda: torch.ones(2, dtype=torch.uint8).view(torch.bits8), "bits8"),
         (lambda: torch.ones(2, dtype=torch.complex64).conj(), "conjugated"),
         (lambda: torch.ones(1).expand(2**20, 2**20), "expand"),
     ],
@@ -139,6 +139,43 @@ def test_an_object_array_is_refused_by_name_and_can_be_excluded(tmp_path):
 def test_a_tensor_that_cannot_be_carried_is_refused_by_name(make, message, path):
     torch.save({"odd": make()}, path)
     with pytest.raises(EdgePulseError, match=f"'odd'.*{message}"):
+        read_checkpoint(path)
+
+
+@pytest.mark.parametrize("kind", ["torch", "safetensors"])
+@pytest.mark.parametrize("name", ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz"])
+def test_float8_tensors_are_read(kind, name, path):
+    tensor = torch.randn(3, 4).to(getattr(torch, f"float8_{name}"))
+    if kind == "torch":
+        torch.save({"w": tensor}, path)
+    else:  # by hand, since only recent writers know the fnuz kinds
+        code = f"F8_{name.upper().removesuffix('FN')}"
+        write_safetensors(path, tensor.view(torch.uint8).numpy().tobytes(), w=(code, [3, 4], 0, 12))
+    array = read_checkpoint(path).weights["w"]
+    assert array.dtype.name == f"float8_{name}"
+    assert (array.astype("f4") == tensor.float().numpy()).all()
+
+
+def write_safetensors(path, data, **entries):
+    header = json.dumps(
+        {n: {"dtype": t, "shape": s, "data_offsets": at} for n, (t, s, *at) in entries.items()}
+    )
+    path.write_bytes(len(header).to_bytes(8, "little") + header.encode() + data)
+
+
+@pytest.mark.parametrize(
+    "second", [([1], 0, 4), ([1], 5, 9), ([2], 4, 9), ([-1], 4, 9), ([1], 4, 8), ("x", 4, 9)]
+)
+def test_a_safetensors_file_whose_parts_do_not_fit_is_damaged(second, path):
+    write_safetensors(path, bytes(9), a=("F32", [1], 0, 4), b=("U8", *second))
+    with pytest.raises(EdgePulseError, match="damaged"):
+        read_checkpoint(path)
+
+
+def test_too_many_tensors_are_refused_before_any_is_read(path, monkeypatch):
+    monkeypatch.setattr("edge_pulse_cloud.checkpoints.reader.MAX_TENSORS", 1)
+    write_safetensors(path, bytes(2), a=("odd", [1], 0, 1), b=("odd", [1], 1, 2))
+    with pytest.raises(EdgePulseError, match="2 tensors to ship, and the most is 1"):
         read_checkpoint(path)
 
 

@@ -4,10 +4,13 @@ import subprocess
 import sys
 from contextlib import closing
 
+import ml_dtypes
+import numpy as np
 import pytest
 
 from edge_pulse import Publisher
 from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.schema import REPORTS
 from edge_pulse.cli.main import main
 from edge_pulse.keys.rotation import revoke_device
 from edge_pulse.protocol.reports import Rejection
@@ -200,3 +203,22 @@ def test_the_json_keeps_every_field_of_format_1(fleet, enroll, publish, command)
     found = {name: json.loads(command(name, "--json")) for name in ("status", "history")}
     assert found["status"]["format"] == found["history"]["format"] == 1
     assert has_fields(found, json.loads(GOLDEN.read_text()))
+
+
+def test_software_is_shown_with_the_remedy_for_a_release_that_it_cannot_read(
+    fleet, enroll, publish, no_broker, command
+):
+    enroll("old")
+    [first] = publish(1)
+    with reports_of(fleet) as reports:
+        report(reports, "old", first)
+    assert "upgrade" not in command("status")
+    with Publisher(fleet, no_broker) as publisher:
+        publisher.publish({"w": np.ones(4, ml_dtypes.float8_e5m2)})
+    text, [device] = command("status"), json.loads(command("status", "--json"))["devices"]
+    assert " 0.1.0 " in text and "Needs upgrade: old" in text and "upgrade it, or pin it" in text
+    assert (device["software"], device["problems"]) == ("0.1.0", ["needs_upgrade"])
+
+    with closing(Database.open(fleet, REPORTS)) as database:  # as a publisher of 0.1.0 would
+        database.run("UPDATE devices SET instance = x'01'")
+    assert devices_of(fleet)["old"].software is None
