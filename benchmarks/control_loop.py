@@ -3,7 +3,8 @@
     python -m benchmarks.control_loop [--hidden 1024]
 
 The agent runs in a process of its own, set up as `edge-pulse agent` does it, on a robot that only
-notes its actions. It then runs as many ticks again on the same release, with nothing published.
+notes its actions. At the same time a second agent runs the same policy and receives nothing, which
+shows what the machine's load alone costs.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import rig
+from benchmarks.large_release import peak_bytes
 from benchmarks.rig import require
 from edge_pulse import Publisher, Subscriber
 from edge_pulse.bundle.gates import Gates
@@ -26,7 +28,7 @@ from edge_pulse.cli.signals import stop_signals
 from edge_pulse.events import emit
 from edge_pulse_device import Outcome
 from edge_pulse_device.agent import run_agent
-from edge_pulse_device.command import SWITCH_INTERVAL_S
+from edge_pulse_device.command import favour_control_loop
 from edge_pulse_device.control_loop import LoopSettings
 from edge_pulse_device.driver import Driver
 from edge_pulse_device.event_log import event_log
@@ -67,16 +69,17 @@ class NotingRobot:
     def close(self) -> None: ...
 
 
-def drive(device: Path, url: str, ticks: int) -> None:
-    """The agent's process: one episode, until SIGTERM or that many ticks."""
-    sys.setswitchinterval(SWITCH_INTERVAL_S)
+def drive(device: Path, url: str, channel: str) -> None:
+    """The agent's process: one episode, until SIGTERM."""
+    favour_control_loop()
     logging.getLogger("edge_pulse").setLevel(logging.INFO)
     lateness_s: list[float] = []
     with stop_signals() as stopping, event_log(json_lines=True):
-        robot = NotingRobot(lambda: stopping() or len(lateness_s) + 1 == ticks)
+        robot = NotingRobot(stopping)
         settings = LoopSettings(episodes=1, on_tick=lateness_s.append)
         driver = Driver(GuardedRobot(robot), Gates(), settings, lambda: False, device / "crash")
-        run_agent(driver, partial(Subscriber, device, url), 30, PROBATION_S, device / "probation")
+        subscribe = partial(Subscriber, device, url, channel)
+        run_agent(driver, subscribe, 30, PROBATION_S, device / "probation")
         emit("measured", "measured", lateness_s=lateness_s, actions=robot.actions)
 
 
@@ -112,6 +115,7 @@ def report(name: str, agent: Child) -> int:
 
 def measure(hidden: int) -> None:
     first, weights = policy_weights(hidden=8), policy_weights(hidden)
+    policy = dict(weights)
     policy_bytes = sum(array.nbytes for array in weights.values())
     require(policy_bytes <= RELEASE_BYTES, "the policy alone is over 100 MB; lower --hidden")
     weights |= rig.random_weights((RELEASE_BYTES - policy_bytes) // 4, seed=0)
@@ -119,10 +123,14 @@ def measure(hidden: int) -> None:
     print(f"load average before: {os.getloadavg()[0]:.2f}", flush=True)
 
     with (
-        new_site() as site,
+        new_site(devices=2) as site,
         LocalBroker("mosquitto") as broker,
         Publisher(site.fleet, broker.url, history=1) as publisher,
+        Publisher(site.fleet, broker.url, "idle") as idle_publisher,
     ):
+        idle_publisher.publish(policy, files=FILES)
+        with Subscriber(site.devices[1], broker.url, "idle") as subscriber:
+            subscriber.wait(timeout=60)
         publisher.publish(first, files=FILES)
         with Subscriber(site.device, broker.url) as subscriber:
             subscriber.wait(timeout=60)
@@ -130,9 +138,12 @@ def measure(hidden: int) -> None:
         publisher.publish(policy_weights(hidden=9), files=FILES)
         receipt = publisher.publish(weights, files=FILES)
         expected = [action_of(first)]
-        command = [sys.executable, "-m", __spec__.name, "--drive", site.device, broker.url]
+        command = [sys.executable, "-m", __spec__.name, "--drive"]
 
-        with rig.start([*command, 0], site.folder) as agent:
+        with (
+            rig.start([*command, site.devices[1], broker.url, "idle"], site.folder) as idle,
+            rig.start([*command, site.device, broker.url, "default"], site.folder) as agent,
+        ):
             for share in (None, *PATCHED_SHARES):
                 if share is not None:
                     weights = rig.nudged(weights, share, seed=receipt.version)
@@ -142,7 +153,8 @@ def measure(hidden: int) -> None:
                 received = agent.wait_for("received", digest=receipt.digest)
                 print(f"swapped to a {received['kind']} of {received['bytes']:,} bytes", flush=True)
                 require((received["kind"] == "snapshot") == (share is None), "wrong kind")
-            time.sleep(1)  # the old release is freed after the swap
+            time.sleep(2)  # the old release is freed after the swap
+            print(f"peak resident memory {peak_bytes(agent) / 1e6:.0f} MB")
         missed = report("receiving", agent)
         measured = agent.wait_for("measured")
         require(
@@ -150,10 +162,7 @@ def measure(hidden: int) -> None:
             and np.allclose(measured["actions"], expected, rtol=0, atol=1e-5),
             "the robot did not get the actions of each release in turn",
         )
-
-        with rig.start([*command, len(measured["lateness_s"])], site.folder) as agent:
-            agent.wait_for("measured", timeout_s=1200)
-        missed_idle = report("idle", agent)
+        missed_idle = report("idle", idle)
     require(missed <= missed_idle, f"{missed} missed deadlines, and {missed_idle} when idle")
 
 
@@ -163,8 +172,8 @@ def main() -> None:
     parser.add_argument("--drive", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.drive:
-        device, url, ticks = args.drive
-        drive(Path(device), url, int(ticks))
+        device, url, channel = args.drive
+        drive(Path(device), url, channel)
     else:
         measure(args.hidden)
 

@@ -18,10 +18,15 @@ class Disk(Protocol):
 
     def names(self) -> list[str]: ...
 
-    def read(self, name: str) -> bytes: ...
+    def size(self, name: str) -> int: ...
 
-    def append(self, name: str, data: bytes) -> None:
+    def read(self, name: str, start: int = 0, most_bytes: int | None = None) -> bytes: ...
+
+    def append(self, name: str, data: bytes | bytearray | memoryview) -> None:
         """Add to a file, creating it if need be."""
+
+    def overwrite(self, name: str, start: int, data: bytes) -> None:
+        """Replace bytes that a file has."""
 
     def truncate(self, name: str, size: int) -> None: ...
 
@@ -47,11 +52,21 @@ class FolderDisk:
     def names(self) -> list[str]:
         return [path.name for path in self._folder.iterdir()]
 
-    def read(self, name: str) -> bytes:
-        return (self._folder / name).read_bytes()
+    def size(self, name: str) -> int:
+        return (self._folder / name).stat().st_size
 
-    def append(self, name: str, data: bytes) -> None:
+    def read(self, name: str, start: int = 0, most_bytes: int | None = None) -> bytes:
+        with (self._folder / name).open("rb") as file:
+            file.seek(start)
+            return file.read(most_bytes)
+
+    def append(self, name: str, data: bytes | bytearray | memoryview) -> None:
         with open(self._folder / name, "ab", opener=_open_private) as file:
+            file.write(data)
+
+    def overwrite(self, name: str, start: int, data: bytes) -> None:
+        with (self._folder / name).open("r+b") as file:
+            file.seek(start)
             file.write(data)
 
     def truncate(self, name: str, size: int) -> None:

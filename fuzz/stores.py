@@ -14,8 +14,10 @@ from edge_pulse.bundle.release import unpack
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.codec import EMPTY, TensorSet
+from edge_pulse.codec.wire import Stretch
 from edge_pulse.keys.enrolment import enroll_device
 from edge_pulse.keys.folders import load_device, load_publisher
+from edge_pulse.protocol.download import Download
 from edge_pulse.protocol.messages import NO_BASE, Chunk, Head, Status, Transfer
 from edge_pulse.protocol.wire import Wire
 from edge_pulse.subscribing.records import header_for, whole_records
@@ -35,7 +37,7 @@ def records(_: Path) -> Target:
     """Each part is a file: its name, a newline, a mode, then payloads that get valid checksums."""
     wire = samples.publisher_wire()
     newer = Stored(wire.open_head(wire.seal(Head(1, 9, content(9).digest))), content(9))
-    snapshot = [codec.encode(EMPTY, newer.content)]
+    snapshot = [Stretch.of(codec.encode(EMPTY, newer.content))]
 
     def run(data: bytes) -> int | None:
         disk = SimulatedDisk(Random(0))
@@ -58,10 +60,10 @@ def records(_: Path) -> Target:
     for version in (1, 2, 3):
         new = content(version)
         signed = wire.open_head(wire.seal(Head(1, version, new.digest)))
-        store.save(Stored(signed, new), [codec.encode(old, new)], version > 1, keep=())
+        store.save(Stored(signed, new), [Stretch.of(codec.encode(old, new))], version > 1, keep=())
         old = new
     transfer = Transfer(b"id", newer.signed.message, NO_BASE, 100, 64)
-    Spool(disk).keep(transfer.id, wire.seal(Chunk(transfer, 0, 0, bytes(64))))
+    Spool(disk).keep(Download(transfer, newer.signed), wire.seal(Chunk(transfer, 0, 0, bytes(64))))
     files = {name.encode(): disk.read(name) for name in disk.names()}
     framed = [name + b"\nf" + _NEXT_RECORD.join(whole_records(files[name])) for name in files]
     raw = [name + b"\nr" + files[name] for name in files]

@@ -6,6 +6,7 @@ runtime of your own.
 """
 
 import argparse
+import gc
 import math
 import sys
 from collections.abc import Callable
@@ -229,13 +230,13 @@ def run(args: argparse.Namespace) -> int:
         if args.robot is None:
             runner = _open_handover(args, own, stopping, stack)
         else:
-            sys.setswitchinterval(SWITCH_INTERVAL_S)
             stack.enter_context(exiting_past_hangs())  # first, so the robot's exit handlers run
             stack.enter_context(closing(_claim_robot(identity, channel)))
             if args.allow_torchscript and find_spec("torch"):
                 # This takes seconds and holds the interpreter, so do it before the robot moves.
                 import_module("edge_pulse_device.torchscript_policy")
             robot = open_robot(args.robot)
+            favour_control_loop()
             own = Gates(own.robot or robot.identity, own.joints or robot.joint_names)
             settings = LoopSettings(**_given(args, _LOOP_OPTIONS))
             crash_file = identity / f"crash-{escaped(channel)}.txt"
@@ -253,6 +254,12 @@ def run(args: argparse.Namespace) -> int:
         record_path = identity / f"probation-{escaped(channel)}.json"
         run_agent(runner, subscribe, args.stats_every, probation_s, record_path)
     return 0
+
+
+def favour_control_loop() -> None:
+    sys.setswitchinterval(SWITCH_INTERVAL_S)
+    # A full collection holds the interpreter while it visits every object, most of them modules'.
+    gc.freeze()
 
 
 def _probation_s(args: argparse.Namespace) -> float:

@@ -66,7 +66,7 @@ class Supervisor(Protocol):
 
 
 class ControlLoop:
-    """`stopping` is called on every tick, and must return at once. So must `share`."""
+    """`stopping` is called on every tick, and must return at once. So must the other two."""
 
     def __init__(
         self,
@@ -77,6 +77,7 @@ class ControlLoop:
         explorer: Explorer | None = None,
         transfer: StateTransfer | None = None,
         share: Callable[..., None] | None = None,
+        resting: Callable[[float], None] = lambda _: None,
     ) -> None:
         self.active: ReadyPolicy | None = None
         self._act: Act
@@ -85,7 +86,7 @@ class ControlLoop:
         self._stopping = stopping
         self._settings = settings
         self._explorer, self._transfer, self._share = explorer, transfer, share
-        self._runtime, self._is_down = TimedCalls(), False
+        self._resting, self._runtime, self._is_down = resting, TimedCalls(), False
 
     @property
     def _hang_timeout_s(self) -> float:
@@ -103,18 +104,10 @@ class ControlLoop:
 
     def _run_episodes(self) -> None:
         episode = 0
-        while episode != self._settings.episodes and (waiting := self._wait_for_policy()):
-            seed = None if episode else self._settings.seed
-            if waiting.settings:  # they may say which pose to start in
-                self._switch_to(waiting)
-            self._robot.reset(self._explorer.reset_seed(waiting, seed) if self._explorer else seed)
-            # Before any step, so that no policy is blamed for how the robot already was.
-            if fault := self._health_fault():
-                self._wait_for_health(waiting.version, fault)
+        while episode != self._settings.episodes and self._wait_for_policy():
+            if not self._start_episode(seed=None if episode else self._settings.seed):
                 continue
-            # A robot that was reset by one release's settings starts on that release.
-            running = self._switch_to(waiting) if waiting.settings else self._swap()
-            end = self._run_episode(episode + 1, running)
+            end = self._run_episode(episode + 1)
             episode += end != "stopped"
             if self._transfer:
                 self._transfer.forget()
@@ -128,16 +121,30 @@ class ControlLoop:
                         "them, and publish a policy that returns"
                     )
 
-    def _wait_for_policy(self) -> ReadyPolicy | None:
-        """None means a stop."""
+    def _start_episode(self, seed: int | None) -> bool:
+        """Its own function, so that an episode does not keep its first release in memory."""
+        waiting = self._newest()
+        if waiting.settings:  # they may say which pose to start in
+            self._switch_to(waiting)
+        self._robot.reset(self._explorer.reset_seed(waiting, seed) if self._explorer else seed)
+        # Before any step, so that no policy is blamed for how the robot already was.
+        if fault := self._health_fault():
+            self._wait_for_health(waiting.version, fault)
+            return False
+        # A robot that was reset by one release's settings starts on that release.
+        self._switch_to(waiting if waiting.settings else self._newest())
+        return True
+
+    def _wait_for_policy(self) -> bool:
+        """False means a stop."""
         if self._stopping():
-            return None
+            return False
         if self._supervisor.newest() is None:
             emit("waiting", "no release to run; holding the robot")
         if self._next_to_drive() is None:
             self._supervisor.paused()
             self._hold_until(lambda: self._next_to_drive() is not None)
-        return None if self._stopping() else self._supervisor.newest()
+        return not self._stopping()
 
     def _next_to_drive(self) -> ReadyPolicy | None:
         newest = self._supervisor.newest()
@@ -160,10 +167,10 @@ class ControlLoop:
             self._robot.hold()
             pacer.wait()
 
-    def _swap(self) -> ReadyPolicy:
+    def _newest(self) -> ReadyPolicy:
         newest = self._supervisor.newest()
         assert newest is not None, "only a fault takes a policy away, and it ends the episode"
-        return self._switch_to(newest)
+        return newest
 
     def _switch_to(self, newest: ReadyPolicy) -> ReadyPolicy:
         fields = {}
@@ -186,10 +193,10 @@ class ControlLoop:
         announce_activation(newest.version, newest.digest, **fields)
         return self.active
 
-    def _run_episode(
-        self, number: int, running: ReadyPolicy
-    ) -> Literal["done", "fault", "stopped"]:
+    def _run_episode(self, number: int) -> Literal["done", "fault", "stopped"]:
         """Lockstep also stops an episode, when a turn ends or must begin."""
+        running = self.active
+        assert running is not None
         running.policy.reset()
         first_version, explored, self._is_down = running.version, False, False
         steps, total_reward, max_lateness_s = 0, 0.0, 0.0
@@ -219,6 +226,7 @@ class ControlLoop:
                 self._supervisor.drove(self._robot.control_period_s)
             if self._transfer:
                 self._transfer.resting(pacer.spare_s)
+            self._resting(pacer.spare_s)
             lateness_s = pacer.wait()
             max_lateness_s = max(max_lateness_s, lateness_s)
             if self._settings.on_tick is not None:
@@ -227,7 +235,7 @@ class ControlLoop:
             if outcome.done:
                 break
             if self._settings.swap == "step":
-                before, running = running, self._swap()
+                before, running = running, self._switch_to(self._newest())
                 if running.digest != before.digest:
                     scores.swapped()
                     pacer.change_period(self._tick_s)

@@ -95,6 +95,7 @@ class Driver:
                 explorer,
                 self._transfer,
                 share,
+                subscriber.resting,
             )
             self._loop.run()
 

@@ -54,8 +54,11 @@ class TimedCalls:
             _leave_behind(self._thread)
             self.close()
             raise HangError(f"its runtime gave no answer within {limit_s:.3g} s (--hang-timeout)")
-        if error:
-            raise error
+        try:
+            if error:
+                raise error
+        finally:
+            del error  # or its traceback would keep a whole release until a collection
         return result  # type: ignore[no-any-return]
 
     def close(self) -> None:

@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from edge_pulse.bundle.floats import has_nan
 from edge_pulse.bundle.release import Release
 from edge_pulse.bundle.versioned_json import parse_versioned
 from edge_pulse.containers.split import tensors_in
@@ -23,7 +24,6 @@ GATES_FORMAT = 1
 MAX_PROBES = 16
 MAX_GATES_BYTES = 4 * 2**20
 
-_BLOCK_VALUES = 2**17
 _REVISION = re.compile(r"(.+?)(-v\d+)?", re.DOTALL)
 
 _Rows = NDArray[np.float32]
@@ -128,12 +128,12 @@ def check_release(
 def require_no_nan(weights: Mapping[str, NDArray[Any]], files: Mapping[str, bytes]) -> None:
     """An infinity passes: a Publisher ships one only on purpose, as an open limit or a mask."""
     for name, array in weights.items():
-        if _has_nan(array):
+        if has_nan(array):
             raise EdgePulseError(f"tensor {name!r} holds a NaN; training has diverged")
     for file in files:
         for name, array in tensors_in(file, files):
             # A scalar NaN is a graph's constant, as in a Where.
-            if array.ndim and _has_nan(array):
+            if array.ndim and has_nan(array):
                 what = f"tensor {name!r:.200}" if name else "a tensor"
                 raise EdgePulseError(
                     f"{what} of shape {array.shape} in {file} holds a NaN; training has diverged"
@@ -155,16 +155,6 @@ def _compare_joints(wanted: Sequence[str], own: Sequence[str]) -> None:
                 f"policy with the robot's joint order (the release has {', '.join(wanted)}; "
                 f"the robot has {', '.join(own)})"
             )
-
-
-def _has_nan(array: NDArray[Any]) -> bool:
-    if array.dtype.kind in "biu":
-        return False
-    flat = array.reshape(-1)
-    # In blocks, so that no temporary is large and the control thread gets its turns.
-    starts = range(0, flat.size, _BLOCK_VALUES)
-    with np.errstate(invalid="ignore"):
-        return any(np.isnan(flat[start : start + _BLOCK_VALUES]).any() for start in starts)
 
 
 def _replay(gates: Gates, policy: Callable[[_Rows], Any]) -> None:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_pulse.bundle.floats import all_finite
 from edge_pulse.bundle.policy import (
     POLICY_FILE,
     Clip,
@@ -207,13 +207,13 @@ def _float32(tensors: _Tensors, name: str) -> NDArray[np.float32]:
     if name not in tensors:
         raise EdgePulseError(f"the release has no tensor {name!r}")
     tensor = tensors[name]
-    if tensor.dtype.kind != "f" and tensor.dtype != ml_dtypes.bfloat16:
+    if tensor.dtype.kind != "f" and not tensor.dtype.name.startswith(("bfloat", "float8")):
         raise EdgePulseError(f"{name!r} is {tensor.dtype}, and a floating-point type is needed")
     # BLAS takes only aligned, contiguous memory; NumPy would copy or crawl on every call.
     return np.require(tensor, np.float32, ["C", "A"])
 
 
 def _finite(name: str, tensor: NDArray[np.float32]) -> NDArray[np.float32]:
-    if not np.isfinite(tensor).all():
+    if not all_finite(tensor):
         raise EdgePulseError(f"{name!r} holds a value that is not finite in float32")
     return tensor

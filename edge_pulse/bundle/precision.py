@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_pulse.bundle.floats import all_finite, has_nan
 from edge_pulse.codec.gpu import Mirror
 from edge_pulse.codec.tensors import Given, to_array
 from edge_pulse.errors import EdgePulseError
@@ -20,8 +21,6 @@ _NORMALISER_WORDS = {"normalizer", "normaliser", "normalize", "normalise", "norm
 _STATISTIC_WORDS = {"mean", "var", "variance", "std", "count", "rms", "running", "stats"}
 _LIMIT_WORDS = {"low", "high", "min", "max"}
 _PARAMETER_WORDS = {"weight", "bias", "kernel"}
-_BLOCK_VALUES = 2**17
-_EXPONENT_MASKS = {np.dtype(ml_dtypes.bfloat16): 0x7F80, np.dtype(np.float16): 0x7C00}
 
 
 class Precision:
@@ -56,7 +55,7 @@ class Precision:
 
     def _prepared(self, name: str, value: object, mirror: Mirror) -> NDArray[Any]:
         dtype = PRECISIONS[self._name]
-        if dtype and (_is_statistic(name) or matches(name, self._keep_exact)):
+        if dtype and (_is_float8(value) or _is_statistic(name) or matches(name, self._keep_exact)):
             dtype = None
         from_gpu = mirror.read(name, value, dtype and dtype.__name__)
         if from_gpu is not None:
@@ -64,8 +63,8 @@ class Precision:
         array = to_array(name, value)
         if array.dtype.kind in "biu":
             return array
-        is_finite = _all_finite(array)
-        if not is_finite and not _all(lambda block: ~np.isnan(block), array):
+        is_finite = all_finite(array)
+        if not is_finite and has_nan(array):
             raise EdgePulseError(
                 f"tensor {name!r} holds a NaN, so nothing was published; training has diverged"
             )
@@ -79,7 +78,7 @@ class Precision:
             return array
         with np.errstate(over="ignore"):
             rounded = array.astype(dtype)
-        if not _all_finite(rounded) and (np.isinf(rounded) != np.isinf(array)).any():
+        if not all_finite(rounded) and (np.isinf(rounded) != np.isinf(array)).any():
             raise EdgePulseError(
                 f"tensor {name!r} holds a value too large for {self._name}, so nothing was "
                 f"published; use another precision, or pass --keep-exact {name!r}, or "
@@ -88,21 +87,9 @@ class Precision:
         return rounded.view(Given)
 
 
-def _all_finite(array: NDArray[Any]) -> bool:
-    # NumPy tests 16-bit floats one at a time, and their bits many at a time.
-    exponent = _EXPONENT_MASKS.get(array.dtype)
-    if exponent is None:
-        return _all(np.isfinite, array)
-    return _all(lambda block: block & exponent != exponent, array.view(np.uint16))
-
-
-def _all(test: Any, array: NDArray[Any]) -> bool:
-    flat = array.reshape(-1)
-    with np.errstate(invalid="ignore"):
-        return all(
-            test(flat[start : start + _BLOCK_VALUES]).all()
-            for start in range(0, flat.size, _BLOCK_VALUES)
-        )
+def _is_float8(value: object) -> bool:
+    """Of NumPy or torch. Rounding would only widen it."""
+    return "float8" in str(getattr(value, "dtype", ""))
 
 
 def _is_statistic(name: str) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_pulse.bundle.large_content import LargeContent, named
 from edge_pulse.codec import TensorSet
 from edge_pulse.codec.tensors import MAX_TENSORS
 from edge_pulse.containers.file_names import check_file_names
@@ -51,26 +52,24 @@ def pack(
 
 
 def unpack(version: int, content: TensorSet) -> Release:
-    weights, wholes, pieces, metadata = {}, {}, {}, {}
-    for name, array in content.items():
-        if name.startswith(_WEIGHT):
-            weights[name.removeprefix(_WEIGHT)] = array
-        elif name.startswith(_FILE):
-            wholes[name.removeprefix(_FILE)] = array
-        elif name.startswith(_PIECE):
-            pieces[name.removeprefix(_PIECE)] = array
-        elif name == _METADATA:
-            metadata = _parsed_metadata(array.tobytes())
-        elif name != _LAYOUT:
+    for name in content:
+        if name not in (_LAYOUT, _METADATA) and not name.startswith((_WEIGHT, _FILE, _PIECE)):
             raise EdgePulseError(f"the release has an unknown part {name!r}; upgrade edge-pulse")
-    files = join_files(Parts(wholes, pieces, content.get(_LAYOUT)))
+    metadata = _parsed_metadata(content[_METADATA].tobytes()) if _METADATA in content else {}
     return Release(
         version,
         content.digest.hex(),
-        MappingProxyType(weights),
-        MappingProxyType(files),
+        MappingProxyType(named(content, _WEIGHT)),
+        MappingProxyType(_files_of(content)),
         metadata,
     )
+
+
+def _files_of(content: TensorSet) -> dict[str, bytes]:
+    if isinstance(content, LargeContent):
+        return content.joined_files(_FILE, _PIECE, content.get(_LAYOUT))
+    wholes, pieces = (named(content, prefix) for prefix in (_FILE, _PIECE))
+    return join_files(Parts(wholes, pieces, content.get(_LAYOUT)))
 
 
 def recorded_error(error: float) -> float:

@@ -1,5 +1,6 @@
 """Loads a release into a live torch module. torch is imported only by whoever made that module."""
 
+import math
 import sys
 from typing import Any
 
@@ -7,11 +8,13 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_pulse.bundle.large_content import writable_view
 from edge_pulse.bundle.release import Release
 from edge_pulse.errors import EdgePulseError
 
 _WRAPPER_WORDS = ("module", "_orig_mod")  # added by DistributedDataParallel and torch.compile
 _MOST_NAMES_SHOWN = 5
+_BLOCK_VALUES = 2**17
 
 
 def load_into(module: Any, release: Release, *, strict: bool = True) -> None:
@@ -43,16 +46,16 @@ def load_into(module: Any, release: Release, *, strict: bool = True) -> None:
             f"{', '.join(problems[:_MOST_NAMES_SHOWN])}{more}; build the trainer's architecture, "
             "or pass strict=False if only some tensors are meant to match"
         )
-    # Converted first, since that is what can fail.
-    sources = [_as_tensor(torch, given[name]).to(targets[name].dtype) for name in shared]
-    for name, source in zip(shared, sources, strict=True):
-        if _overflowed(torch, given[name], source):
+    # Whatever can fail comes first. No tensor is copied on the way, so memory cannot run out.
+    sources = {name: _as_tensor(torch, given[name]) for name in shared}
+    for name, source in sources.items():
+        if _overflows(torch, source, targets[name].dtype):
             raise EdgePulseError(
-                f"{name} of version {release.version} has values too large for {source.dtype}; "
-                "keep that tensor in a wider dtype"
+                f"{name} of version {release.version} has values too large for "
+                f"{targets[name].dtype}; keep that tensor in a wider dtype"
             )
     with torch.inference_mode():
-        for name, source in zip(shared, sources, strict=True):
+        for name, source in sources.items():
             targets[name].copy_(source)
 
 
@@ -73,16 +76,27 @@ def _require_live(torch: Any, module: Any) -> None:
             )
 
 
-def _overflowed(torch: Any, array: NDArray[Any], converted: Any) -> bool:
-    if converted.dtype != torch.float16 or array.dtype == np.float16:
+def _overflows(torch: Any, source: Any, dtype: Any) -> bool:
+    """Whether a finite value would become infinite, a NaN, or cut down to a float8's largest."""
+    if source.dtype == dtype or source.is_complex():
         return False
-    return int(converted.isinf().sum()) > int(np.isinf(array).sum())
+    source.reshape(-1)[:1].to(dtype)  # raises if torch lacks this conversion
+    if not dtype.is_floating_point or dtype.itemsize > 2 or dtype == torch.bfloat16:
+        return False
+    most = torch.finfo(dtype).max
+    # Values round down to it until halfway to the next power of two's step.
+    limit = most + torch.finfo(dtype).eps * 2.0 ** (math.frexp(most)[1] - 2)
+    sizes = (block.double().abs() for block in source.reshape(-1).split(_BLOCK_VALUES))
+    return any(((size >= limit) & size.isfinite()).any() for size in sizes)
 
 
 def _as_tensor(torch: Any, array: NDArray[Any]) -> Any:
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)
-    return torch.from_numpy(array.copy())
+    """A view that is only read. torch warns of an array that says so."""
+    array = np.require(array, requirements=["C", "A"])
+    if array.dtype.type.__module__ != ml_dtypes.__name__:
+        return torch.from_numpy(writable_view(array))
+    words = writable_view(array.view(f"i{array.itemsize}"))
+    return torch.from_numpy(words).view(getattr(torch, array.dtype.name))
 
 
 def _unwrapped(tensors: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from edge_pulse.protocol.messages import MAX_FETCH_CHUNKS, SignedHead, Transfer
 from edge_pulse.protocol.pacing import RateLimit
 
+MAX_HELD_BYTES = 4 * 2**20
 _FIRST_WINDOW = 4
 _LEAST_WINDOW = 2
 _QUEUE_TARGET_S = 2.0  # the window shrinks when chunks wait longer than this in some queue
@@ -18,6 +19,10 @@ _CHUNK_OVERHEAD_BYTES = 400  # signatures, headers and topic, rounded up
 
 
 class Chunks:
+    """An upload, all in memory."""
+
+    is_full = False
+
     def __init__(self, transfer: Transfer) -> None:
         self.transfer = transfer
         self.chunks: dict[int, bytes] = {}
@@ -32,10 +37,39 @@ class Chunks:
         return b"".join([self.chunks[index] for index in range(self.transfer.chunk_count)])
 
 
-class Download(Chunks):
+class Download:
+    """A device's transfer. The chunks of a large one are moved to the disk as they come."""
+
     def __init__(self, transfer: Transfer, target: SignedHead) -> None:
-        super().__init__(transfer)
-        self.target, self.is_inherited = target, False
+        self.transfer, self.target = transfer, target
+        self.chunks: dict[int, int | None] = {}  # those that it has, with any place on the disk
+        self.held: dict[int, bytes] = {}  # those in memory
+        self.held_bytes, self.missing_bytes = 0, transfer.size
+        self.pushed_until = -inf  # until then, more is expected without asking
+        self.is_doubtful = False  # if it does not apply, its chunks may be all that is wrong
+
+    @property
+    def is_large(self) -> bool:
+        return self.transfer.size > MAX_HELD_BYTES
+
+    @property
+    def is_full(self) -> bool:
+        """Whether to ask for no more, until the disk has taken what is in memory."""
+        return self.held_bytes > MAX_HELD_BYTES
+
+    def wants(self, index: int) -> bool:
+        return index not in self.chunks and self.held_bytes <= 2 * MAX_HELD_BYTES
+
+    def add(self, index: int, data: bytes) -> None:
+        self.chunks[index], self.held[index] = None, data
+        self.held_bytes += len(data)
+        self.missing_bytes -= len(data)
+
+    def note_place(self, index: int, place: int) -> None:
+        if index not in self.chunks:
+            self.missing_bytes -= len(self.transfer.span(index))
+        self.chunks[index] = place
+        self.held_bytes -= len(self.held.pop(index, b""))
 
     def inherit(self, earlier: "Download") -> None:
         """Take the chunks of what should be the same bytes, which other keys had signed."""
@@ -43,7 +77,8 @@ class Download(Chunks):
         is_alike = replace(theirs, id=ours.id, head=ours.head) == ours
         if is_alike and earlier.target.head.digest == self.target.head.digest:
             self.chunks, self.missing_bytes = earlier.chunks, earlier.missing_bytes
-            self.is_inherited = True
+            self.held, self.held_bytes = dict(earlier.held), earlier.held_bytes
+            self.is_doubtful = True
 
 
 @dataclass
@@ -66,7 +101,7 @@ class FetchWindow:
         self._size = _FIRST_WINDOW
         self._least_latency_s = inf
         self._gap_s = 1.0
-        self.download: Chunks | None = None
+        self.download: Chunks | Download | None = None
         self._asks: dict[int, _Ask] = {}  # oldest first
         self._cursor = 0
         self._quiet_since = -inf
@@ -81,7 +116,7 @@ class FetchWindow:
     def asked(self) -> list[int]:
         return list(self._asks)
 
-    def start(self, download: Chunks | None) -> None:
+    def start(self, download: Chunks | Download | None) -> None:
         """Turn to another download, keeping what is known of the link."""
         self.download, self._asks, self._cursor, self._patience = download, {}, 0, 1.0
 
@@ -146,6 +181,7 @@ class FetchWindow:
         download = self.download
         return (
             download is not None
+            and not download.is_full
             and len(download.chunks) + len(self._asks) < download.transfer.chunk_count
         )
 

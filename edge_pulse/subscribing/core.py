@@ -6,6 +6,8 @@ A release goes one way. The Receiver *receives* it, Sync *verifies* and *stores*
 
 import logging
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from math import inf
 from random import Random
 
@@ -61,12 +63,15 @@ class SubscriberCore:
         max_bytes_per_s: float | None,
         timing: ReportTiming = DEFAULT_TIMING,
         max_outbox_bytes: int = MAX_OUTBOX_BYTES,
+        give_way: Callable[[], None] = lambda: None,
     ) -> None:
-        self._name, self._disk = identity.name, disk
+        """`give_way` is called between small pieces of work, and may wait for a better time."""
+        self._name, self._disk, self._give_way = identity.name, disk, give_way
         self.dropped, self.telemetry = 0, Telemetry()
         self._notices: deque[Action] = deque(maxlen=1024)
         self._store_errors, self._save_at = Repeats(), -inf
         self._room_lacked = self._postponed = 0
+        self._spool_at = -inf
         self._state = StateStore(disk, identity.fleet)
         self._wire = wire = Wire(self._state.fleet, channel, identity.signing_key, rng)
         self.store = store = ReleaseStore(disk, wire.open_head, max_bytes)
@@ -74,8 +79,12 @@ class SubscriberCore:
         self.selection.boot()
         self._tell_of_damage()
 
-        spool, topics, instance = Spool(disk), Topics(identity.fleet.id, channel), rng.randbytes(6)
-        too_large = f"it is larger than the limit of {max_bytes} bytes; raise max_release_bytes"
+        self._spool = spool = Spool(disk)
+        topics, instance = Topics(identity.fleet.id, channel), rng.randbytes(6)
+        too_large = (
+            f"it is larger than the limit of {max_bytes} bytes; raise max_release_bytes "
+            "(--max-release-bytes for an agent)"
+        )
         self.receiver = Receiver(
             identity,
             wire,
@@ -130,7 +139,8 @@ class SubscriberCore:
         if self.reporter.owes_answer:
             return self.reporter.deadline
         save_at = inf if self._is_saved else self._save_at
-        return min(save_at, *(part.deadline for part in self._parts))
+        spool_at = self._spool_at if self._spool.error else inf
+        return min(save_at, spool_at, *(part.deadline for part in self._parts))
 
     def connected(self, now: float) -> None:
         for part in self._parts:
@@ -141,6 +151,7 @@ class SubscriberCore:
             part.disconnected()
 
     def receive(self, now: float, topic: str, payload: bytes) -> None:
+        self._give_way()
         self.telemetry.bytes_received += len(payload)
         if not payload:
             return  # someone cleared a retained message
@@ -160,6 +171,8 @@ class SubscriberCore:
     def install(self, now: float) -> bool:
         """Do one piece of slow work, and return whether `current` may have changed."""
         self.save(now)
+        self._tend_spool(now)
+        self.selection.free_retired(now)
         if self.selection.needs_replacement:
             self.selection.replace_current()
             return True
@@ -173,11 +186,26 @@ class SubscriberCore:
             # It could not boot without the keys.
             self._postpone(now, download, f"cannot store the fleet's new keys in {self._disk}")
             return False
+        selection, held = self.selection, self.store.held_head
+        if held is None or held.digest != download.target.head.digest:
+            selection.make_room()
         try:
-            arrival = self.sync.store(now, download, keep=lambda: self.selection.heads_to_keep)
+            arrival = self.sync.store(
+                now, download, lambda: selection.heads_to_keep, selection.uses(held)
+            )
+        except (NoMemoryError, MemoryError):
+            version = download.target.head.version
+            problem = (
+                f"there is no memory for version {version} beside the release in use; free some "
+                "or raise this process's limit, or publish a smaller release"
+            )
+            self.receiver.lacks_memory(now, download)
+            self._tell_of_store_error(now, problem)
+            selection.report_trouble(version, problem)
+            return True
         except Exception as error:
             problem = str(error)
-            if not isinstance(error, NoMemoryError | StoreError):
+            if not isinstance(error, StoreError):
                 problem = (
                     f"cannot store version {download.target.head.version}: {unexpected(error)}"
                 )
@@ -221,6 +249,29 @@ class SubscriberCore:
             self._state.save_decisions(lambda: self.selection.decisions)
         except OSError as error:
             self._retry_saving(now, error)
+
+    def _tend_spool(self, now: float) -> None:
+        """A large download pauses while the disk does not take its chunks."""
+        spool = self._spool
+        spool.forget_unless_among(self.receiver.downloads)
+        if not (spool.error and spool.download) or now < self._spool_at:
+            return
+        self._spool_at, transfer = now + _RETRY_SAVE_S, spool.download.transfer
+        if is_full(spool.error):
+            with suppress(OSError):
+                self.store.prune(self.selection.heads_to_keep)
+        spool.flush()
+        if spool.error:
+            version = spool.download.target.head.version
+            problem = (
+                f"cannot keep the {transfer.size:,} bytes of version {version}'s download in "
+                f"{self._disk}: {spool.error.strerror}; it will go on once you free some room or "
+                "mend the disk"
+            )
+            self._tell_of_store_error(now, problem)
+            self.selection.report_trouble(version, problem)
+            if is_full(spool.error):
+                self.outbox.make_room(spool.download.missing_bytes)
 
     def _postpone(self, now: float, download: Download, problem: str) -> None:
         self.receiver.postpone(now)

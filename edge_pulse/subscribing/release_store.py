@@ -3,31 +3,29 @@
 Each release is one file, written under another name, synced and then renamed, so a power cut
 leaves all of it or none. A small patch is stored as it came. A new snapshot is written only when
 the chain's patches outweigh its snapshot, which bounds flash wear, disk use and the time to boot.
+Files are read and written a block at a time.
 """
 
 import re
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-import msgspec
-
-from edge_pulse import codec
+from edge_pulse.bundle.large_content import LargeContent
 from edge_pulse.codec import EMPTY, TensorSet
+from edge_pulse.codec.snapshots import snapshot_parts
 from edge_pulse.disk import Disk, is_full
-from edge_pulse.errors import MessageError, NoMemoryError, PatchError, StoreError
-from edge_pulse.protocol.messages import MAX_PATCHES, Head, SignedHead
-from edge_pulse.subscribing.records import HEADER_BYTES, header_for, whole_records
-from edge_pulse.trust.credentials import unpack
+from edge_pulse.errors import DamageError, MessageError, NoMemoryError, PatchError, StoreError
+from edge_pulse.protocol.messages import Head, SignedHead
+from edge_pulse.subscribing.applying import SpentError, apply_all
+from edge_pulse.subscribing.patch_lists import Patches, read_release, write_release
+from edge_pulse.subscribing.records import HEADER_BYTES, file_of, large_record
 
 MAX_CHAIN_PATCHES = 256
 _UNFINISHED = "unfinished"
-_WRITE_BYTES = 2**20  # the most that is copied at once, with the GIL held
 _KINDS = ("patch", "spare", "snapshot")  # in the order in which those of one head are chained
 _FILE_NAME = re.compile(r"(\d{1,10})-(\d{1,19})-([0-9a-f]{64})\.(patch|spare|snapshot)", re.ASCII)
-
-Patches = Sequence[bytes | memoryview]
 
 
 class Stored(NamedTuple):
@@ -48,39 +46,6 @@ class _File(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.head.epoch}-{self.head.version:09d}-{self.head.digest.hex()}.{self.kind}"
-
-
-class _Record(msgspec.Struct, array_like=True):
-    head: bytes
-    patches: Annotated[list[memoryview], msgspec.Meta(max_length=MAX_PATCHES)]
-
-
-def _record_parts(head: bytes, patches: Patches) -> Patches:
-    """Return the MessagePack of a `_Record`, in parts that leave large patches uncopied.
-
-    msgspec holds the GIL while it copies, which for a large patch stalls the control loop.
-    """
-    if sum(len(patch) for patch in patches) <= _WRITE_BYTES:
-        return [msgspec.msgpack.encode([head, patches])]
-    # Each None is one byte at the end, so this leaves all that comes before the first patch.
-    parts: list[bytes | memoryview] = [
-        msgspec.msgpack.encode([head, [None] * len(patches)])[: -len(patches)]
-    ]
-    for patch in patches:
-        if len(patch) < 2**16:
-            parts.append(msgspec.msgpack.encode(patch))
-        else:
-            parts += [b"\xc6" + len(patch).to_bytes(4, "big"), patch]  # "bin 32"
-    return parts
-
-
-def apply_all(base: TensorSet, patches: Patches, head: Head, max_bytes: int) -> TensorSet:
-    """Return the content that `head` names, or raise PatchError."""
-    for patch in patches:
-        base = codec.decode(base, patch, max_bytes=max_bytes)
-    if base.digest != head.digest:
-        raise PatchError(f"the patches do not give the content of version {head.version}")
-    return base
 
 
 class ReleaseStore:
@@ -119,16 +84,17 @@ class ReleaseStore:
     def load(self, head: Head) -> Stored | None:
         """Read one of `heads`, unless it is damaged."""
         for chain in reversed(self._chains()):
-            if any(file.head == head for file in chain):
-                for stored in self._replay(chain):
-                    if stored.signed.head.bare == head:
-                        return stored
+            heads = [file.head for file in chain]
+            if head in heads:
+                stored = self._last_whole(chain[: heads.index(head) + 1])
+                if stored and stored.signed.head.bare == head:
+                    return stored
         return None
 
     def intact_content(self) -> TensorSet:
-        """Return the held content, read again if the user has written to its arrays.
+        """Return the held content, read again if it was spent, or the user has written to it.
 
-        They are read-only, but `torch.from_numpy` ignores that, and later releases share them.
+        Its arrays are read-only, but `torch.from_numpy` ignores that; later releases share them.
         """
         held = self.held
         if held and TensorSet(dict(held.content)).digest != held.signed.head.digest:
@@ -138,28 +104,33 @@ class ReleaseStore:
             self.held = reread
         return self.held.content if self.held else EMPTY
 
-    def save(self, new: Stored, patches: Patches, from_held: bool, keep: Collection[Head]) -> None:
-        """Store `new` durably. `patches` made it from the held release, or else from nothing.
+    def free_held(self) -> None:
+        """Free a large held content. `intact_content` reads it again."""
+        if self.held and isinstance(self.held.content, LargeContent):
+            self.held.content.clear()
+
+    def save(
+        self, new: Stored, patches: Patches | None, from_held: bool, keep: Collection[Head]
+    ) -> None:
+        """Store `new` durably. Any `patches` made it from the held release, or else from nothing.
 
         Those in `keep` stay loadable however old they get.
         """
-        size, count = sum(len(patch) for patch in patches), max(len(patches), 1)
+        size, count = sum(map(len, patches or ())), max(len(patches or ()), 1)
         try:
             if from_held and size <= self._room_bytes and count <= self._room_patches:
                 room = self._room_bytes - size, self._room_patches - count
                 self._write(new, patches, "patch")
             else:
-                self._prune(keep)
-                snapshot = [codec.encode(EMPTY, new.content)] if from_held else patches
-                room = sum(len(patch) for patch in snapshot), MAX_CHAIN_PATCHES
-                self._write(new, snapshot, "snapshot")
+                self.prune(keep)
+                snapshot = None if from_held else patches
+                room = self._write(new, snapshot, "snapshot"), MAX_CHAIN_PATCHES
                 if self.held is None:
                     self._write_spare(new, snapshot)
         except OSError as error:
             with suppress(OSError):
-                self._disk.remove(_UNFINISHED)
                 if is_full(error):
-                    self._prune(keep)  # the fallback is worth less than getting updates
+                    self.prune(keep)  # the fallback is worth less than getting updates
             raise StoreError(
                 f"cannot store version {new.signed.head.version} in {self._disk}: "
                 f"{error.strerror}; it will be tried again, so free some room or mend the disk"
@@ -169,30 +140,33 @@ class ReleaseStore:
 
     def _newest(self) -> Stored | None:
         for chain in reversed(self._chains()):
-            if last := deque(self._replay(chain), maxlen=1):
-                return last[0]
+            if last := self._last_whole(chain):
+                return last
         return None
 
-    def _write(self, new: Stored, patches: Patches, kind: str) -> None:
-        parts = _record_parts(new.signed.message, patches)
+    def _write(self, new: Stored, patches: Patches | None, kind: str) -> int:
+        """Return the size of the patches. Without any, it encodes a snapshot."""
         self._disk.remove(_UNFINISHED)
-        for part in (header_for(*parts), *parts):
-            for start in range(0, len(part), _WRITE_BYTES):
-                self._disk.append(_UNFINISHED, bytes(part[start : start + _WRITE_BYTES]))
-        self._disk.sync(_UNFINISHED)
-        # If a step below fails, the chain's end is unknown, and only a snapshot may follow.
-        self._room_patches = 0
-        self._disk.rename(_UNFINISHED, _File(new.signed.head, kind).name)
-        self._disk.sync_names()
-
-    def _write_spare(self, new: Stored, snapshot: Patches) -> None:
-        """Until there is a second chain, one flipped bit would leave nothing to boot."""
         try:
-            self._write(new, snapshot, "spare")
-        except OSError:
-            self._disk.remove(_UNFINISHED)
+            parts = snapshot_parts(new.content) if patches is None else patches
+            size = write_release(self._disk, _UNFINISHED, new.signed.message, parts)
+            self._disk.sync(_UNFINISHED)
+            # If a step below fails, the chain's end is unknown, and only a snapshot may follow.
+            self._room_patches = 0
+            self._disk.rename(_UNFINISHED, _File(new.signed.head, kind).name)
+        except Exception:
+            with suppress(OSError):
+                self._disk.remove(_UNFINISHED)
+            raise
+        self._disk.sync_names()
+        return size
 
-    def _prune(self, keep: Collection[Head]) -> None:
+    def _write_spare(self, new: Stored, snapshot: Patches | None) -> None:
+        """Until there is a second chain, one flipped bit would leave nothing to boot."""
+        with suppress(OSError, DamageError, MemoryError):
+            self._write(new, snapshot, "spare")
+
+    def prune(self, keep: Collection[Head]) -> None:
         """Remove every chain but the last and those of releases in use."""
         in_use = {*keep, self.held_head}
         for chain in self._chains()[:-1]:
@@ -214,33 +188,47 @@ class ReleaseStore:
             chains[-1].append(file)
         return chains
 
-    def _replay(self, chain: list[_File]) -> Iterator[Stored]:
+    def _last_whole(self, chain: list[_File]) -> Stored | None:
+        try:
+            last = deque(enumerate(self._replay(chain, spend_from=0), 1), maxlen=1)
+        except SpentError:
+            last = None
+        if last is None:  # not in the handler, whose traceback holds the tensors
+            last = deque(enumerate(self._replay(chain), 1), maxlen=1)
+        count, stored = last.pop() if last else (0, None)
+        if stored and not stored.content and count < len(chain):  # a damaged patch spent it
+            return self._last_whole(chain[:count])
+        return stored
+
+    def _replay(self, chain: list[_File], spend_from: int | None = None) -> Iterator[Stored]:
         content = EMPTY
         for file in chain:
             try:
-                record = self._read(file)
-                signed = self._open_head(record.head)
+                payload = large_record(file_of(self._disk, file.name))
+                if payload is None:
+                    raise MessageError("its checksum is wrong")
+                head, patches = read_release(payload)
+                signed = self._open_head(head)
                 if signed.head.bare != file.head:
                     raise MessageError("it holds another release than its name says")
-                content = apply_all(content, record.patches, signed.head, self._max_bytes)
-            except NoMemoryError:
-                raise  # which says nothing against the file
+                content = apply_all(content, patches, signed.head, self._max_bytes, spend_from)
+            except SpentError:
+                raise
+            except (NoMemoryError, MemoryError):  # which says nothing against the file
+                raise NoMemoryError(
+                    f"there is no memory to load version {file.head.version} from {self._disk}; "
+                    "free some, or raise this process's limit"
+                ) from None
             except (MessageError, PatchError, OSError) as error:
                 self.damage[file.name] = str(error)
                 return
             yield Stored(signed, content)
 
-    def _read(self, file: _File) -> _Record:
-        payload = next(whole_records(self._disk.read(file.name)), None)
-        if payload is None:
-            raise MessageError("its checksum is wrong")
-        return unpack(_Record, payload)
-
     def _salvage_head(self, file: _File) -> SignedHead:
         """A head vouches for itself, even in a damaged file. Failing that, it has no message."""
         with suppress(MessageError, OSError, IndexError):
-            data, start = self._disk.read(file.name), HEADER_BYTES + 3  # after "array, bytes, size"
-            signed = self._open_head(data[start : start + data[start - 1]])
+            data = self._disk.read(file.name, HEADER_BYTES + 2, 256)  # after "array, bytes"
+            signed = self._open_head(data[1 : 1 + data[0]])
             if signed.head.bare == file.head:
                 return signed
         return SignedHead(file.head, b"")
@@ -248,7 +236,8 @@ class ReleaseStore:
     def _measure_room(self, chain: list[_File]) -> None:
         self._room_patches = MAX_CHAIN_PATCHES
         for file in chain:
-            patches = self._read(file).patches
+            whole = file_of(self._disk, file.name)
+            _, patches = read_release(whole.part(HEADER_BYTES, len(whole)))
             size = sum(len(patch) for patch in patches)
             self._room_bytes += size if file.is_snapshot else -size
             self._room_patches -= 0 if file.is_snapshot else max(len(patches), 1)

@@ -9,24 +9,30 @@ before. There are two ways to be rejected:
   fallback becomes current at once; without one in memory, `replace_current` reads one from disk.
   A rejection that is not for good is the same, except that it ends with the process.
 
+A large fallback stays in memory only until another release must be decoded.
+
 The background thread calls `boot`, `consider` and `replace_current`, which read the disk and run
-`prepare`. Any thread may make the other calls, which never wait for either.
+`prepare`, and `make_room` and `free_retired`. Any thread may make the other calls, which never wait
+for any of that.
 """
 
 import dataclasses
 import threading
 from collections.abc import Callable
 from itertools import chain
+from math import inf
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from edge_pulse.bundle.large_content import LARGE_BYTES, LargeContent
 from edge_pulse.bundle.release import Release, unpack
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.protocol.actions import Notice
 from edge_pulse.protocol.messages import Head
 from edge_pulse.protocol.reports import Rejection, shortened, tag_of
 from edge_pulse.subscribing.release_store import ReleaseStore, Stored
+from edge_pulse.subscribing.retirement import Retirement
 from edge_pulse.subscribing.state_store import StateStore
 
 Prepare = Callable[[Release], object]
@@ -55,6 +61,8 @@ class Selection:
         self.current: Ready | None = None
         self._in_use: Ready | None = None
         self._fallback: Ready | None = None
+        self._fallback_on_disk: Head | None = None
+        self._retired = Retirement()
         self._has_taken = self._is_booting = self.needs_replacement = False
         self.rejections = 0
         self._heard: Rejection | None = None  # the last rejection, once the cloud has it
@@ -73,7 +81,8 @@ class Selection:
     @property
     def heads_to_keep(self) -> set[Head]:
         with self._lock:
-            spare = self.decisions.confirmed or (self._fallback and self._fallback.head)
+            fallback = self._fallback.head if self._fallback else self._fallback_on_disk
+            spare = self.decisions.confirmed or fallback
             in_use = {ready.head for ready in (self.current, self._in_use) if ready}
             return in_use | {spare} if spare else in_use
 
@@ -97,6 +106,18 @@ class Selection:
     def report_trouble(self, version: int, reason: str) -> None:
         """Tell the cloud that a fault of this device holds a release up. Nothing is stored."""
         self._trouble = Rejection(version, b"", shortened(reason))
+
+    def uses(self, head: Head | None) -> bool:
+        """Whether that content is in memory for the program's sake."""
+        return any(head and ready.head.digest == head.digest for ready in self._wanted)
+
+    def make_room(self) -> None:
+        """Free what would be a third large release in memory."""
+        self._leave_fallback_on_disk()
+        self.free_retired(inf)
+
+    def free_retired(self, now: float) -> None:
+        self._retired.free([ready.release for ready in self._wanted], now)
 
     def boot(self) -> None:
         self._is_booting = True
@@ -128,7 +149,7 @@ class Selection:
         unchecked = [head for head in older if head.order > decisions.passed_over]
         wishes = [*unchecked[:_MOST_FALLBACKS_TRIED], decisions.chosen, decisions.confirmed]
         if prefer_confirmed:
-            wishes.insert(0, decisions.confirmed)
+            wishes.insert(0, decisions.confirmed or self._fallback_on_disk)
         for head in dict.fromkeys([*wishes, *older[:_MOST_FALLBACKS_TRIED]]):
             stored = self._store.load(head) if head in older else None
             checked = self._check(stored) if stored else None
@@ -150,14 +171,14 @@ class Selection:
                 and is_other
                 and not (self.decisions.confirmed or self._is_rejected(before.head))
             ):
-                self._fallback = before
+                self._fallback, self._fallback_on_disk = before, None
             return self._in_use.release
 
     def confirm(self, release: Release) -> None:
         with self._lock:
             ready = self._find(release)
             if ready and not self._is_rejected(ready.head):
-                self._fallback = ready
+                self._fallback, self._fallback_on_disk = ready, None
                 self.decisions = replace(self.decisions, confirmed=ready.head)
 
     def reject(self, release: Release, reason: str, for_good: bool = True) -> None:
@@ -189,8 +210,15 @@ class Selection:
             if self._prepare:
                 prepared = self._prepared(self._prepare, head, release)
                 release = dataclasses.replace(release, prepared=prepared)
+        except MemoryError:
+            return (
+                "there is no memory to prepare it; free some or raise this process's limit and "
+                "restart it, or publish a smaller release"
+            )
         except (Exception, SystemExit) as error:  # whatever it raises is its reason
             return str(error) or type(error).__name__
+        if isinstance(stored.content, LargeContent):
+            self._retired.hold(release)
         return Ready(head, release)
 
     def _prepared(self, prepare: Prepare, head: Head, release: Release) -> object:
@@ -253,6 +281,13 @@ class Selection:
             self.decisions = replace(self.decisions, rejected=rejected)
             self._rejected_for_now = tuple(filter(stays, self._rejected_for_now))
 
+    def _leave_fallback_on_disk(self) -> None:
+        spare, others = self._fallback, [r for r in (self._in_use, self.current) if r]
+        if spare and self._retired.holds(spare.release) and _own_bytes(spare, others) > LARGE_BYTES:
+            with self._lock:
+                if self._fallback is spare:
+                    self._fallback, self._fallback_on_disk = None, spare.head
+
     def _note_choice(self) -> None:
         """Record that the current release is preferred to all that are stored now."""
         with self._lock:
@@ -266,5 +301,17 @@ class Selection:
         return any(other.digest == head.digest for other in rejected)
 
     def _find(self, release: Release) -> Ready | None:
-        known = (self._in_use, self.current, self._fallback)
-        return next((r for r in known if r and r.release.digest == release.digest), None)
+        return next((r for r in self._wanted if r.release.digest == release.digest), None)
+
+    @property
+    def _wanted(self) -> list[Ready]:
+        with self._lock:
+            return [ready for ready in (self._in_use, self.current, self._fallback) if ready]
+
+
+def _own_bytes(ready: Ready, others: list[Ready]) -> int:
+    """Releases share the tensors that did not change."""
+    shared = {id(array) for other in others for array in other.release.weights.values()}
+    shared |= {id(data) for other in others for data in other.release.files.values()}
+    size = sum(each.nbytes for each in ready.release.weights.values() if id(each) not in shared)
+    return size + sum(len(each) for each in ready.release.files.values() if id(each) not in shared)

@@ -25,6 +25,7 @@ from edge_pulse.protocol.messages import MAX_UPLOAD_BYTES, Head, Package
 from edge_pulse.protocol.reports import tag_of
 from edge_pulse.subscribing.core import SubscriberCore
 from edge_pulse.subscribing.outbox import MAX_OUTBOX_BYTES
+from edge_pulse.subscribing.rests import Rests
 from edge_pulse.subscribing.selection import Prepare
 from edge_pulse.worker import Worker
 
@@ -84,7 +85,7 @@ class Subscriber:
             require_positive(max_bytes_per_second=max_bytes_per_second)
         self._channel, endpoints = checked_name("channel", channel), endpoints_of(broker)
         self._max_upload_bytes = min(MAX_UPLOAD_BYTES, int(max_outbox_bytes))
-        device = load_device(identity)
+        device, self._rests = load_device(identity), Rests()
         self.name = device.name
         # By fleet, so that a device enrolled anew is not held to its old fleet's versions.
         folder = path_of(identity) / "releases" / device.fleet.id / escaped(self._channel)
@@ -108,6 +109,7 @@ class Subscriber:
                     max_bytes_per_s=max_bytes_per_second,
                     timing=ReportTiming(report_every_s, stale_after_s),
                     max_outbox_bytes=max_outbox_bytes,
+                    give_way=self._rests.wait,
                 )
             except OSError as error:
                 raise StoreError(
@@ -142,6 +144,10 @@ class Subscriber:
         Call it where a swap is safe. The cloud is told that this release is now the active one.
         """
         return self._core.selection.take()
+
+    def resting(self, seconds: float) -> None:
+        """Call it as a control loop goes to sleep, to keep background work off its next tick."""
+        self._rests.begin(seconds)
 
     def confirm(self, release: Release) -> None:
         """Make the release in use the one to fall back to, until another is confirmed.
@@ -274,6 +280,7 @@ class Subscriber:
         if core.install(time.monotonic()):
             with self._changed:
                 self._changed.notify_all()
+        self._rests.wait()
         self._connection.perform(core.poll(time.monotonic()))
 
 

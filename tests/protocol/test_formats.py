@@ -92,7 +92,9 @@ def opened(kind, payload, channel="default"):
 def test_format_1_folders_open_whole_and_carry_on(tmp_path, broker):
     folders = shutil.copytree(GOLDEN_FILES / "folders-v1", tmp_path / "copy")
     store = folders / "device/releases" / DEVICE.fleet.id / "default"
-    assert Spool(FolderDisk(store)).load() == [BYTES["spooled chunk"]]
+    spooled = []
+    Spool(FolderDisk(store)).restore(spooled.append)
+    assert spooled == [BYTES["spooled chunk"]]
     assert opened("chunk", BYTES["spooled chunk"]).data == b"hello"
     (store / "download").unlink()
     expected = np.arange(256, dtype="f4") ** 3 / 7

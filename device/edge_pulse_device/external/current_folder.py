@@ -14,15 +14,13 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 from blake3 import blake3
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
 
 from edge_pulse import Release
 from edge_pulse.containers.file_names import check_file_names
 from edge_pulse.disk import FileLock, sync_path
 from edge_pulse.errors import EdgePulseError
+from edge_pulse_device.external.tensor_file import write_tensors
 
 TENSORS_FILE = "model.safetensors"
 MANIFEST_FILE = "release.json"
@@ -175,7 +173,7 @@ def _check_names(release: Release) -> None:
 def _write_copy(copy: Path, release: Release) -> None:
     copy.mkdir(parents=True)
     if release.weights:
-        _write_tensors(copy / TENSORS_FILE, release)
+        write_tensors(copy / TENSORS_FILE, release.weights)
     for name, data in release.files.items():
         try:
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
@@ -196,20 +194,6 @@ def _write_copy(copy: Path, release: Release) -> None:
     for folder, _, names in os.walk(copy.parent, topdown=False):
         for name in (*names, "."):
             sync_path(Path(folder, name))
-
-
-def _write_tensors(path: Path, release: Release) -> None:
-    # The library reads an array's memory as it lies, whatever its strides.
-    tensors = {name: np.asarray(array, order="C") for name, array in release.weights.items()}
-    try:
-        save_file(tensors, path)
-    except SafetensorError as error:
-        if "os error" in str(error) or "IoError" in str(error):
-            raise OSError(str(error)) from error
-        raise EdgePulseError(
-            f"the tensors cannot be written as safetensors: {error}; publish another dtype"
-        ) from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # by the umask, as the other files are
 
 
 def _checksum(copy: Path, release: Release) -> str:

@@ -35,10 +35,13 @@ class SimulatedDisk:
     def names(self) -> list[str]:
         return list(self._files)
 
-    def read(self, name: str) -> bytes:
-        return self._file(name).data
+    def size(self, name: str) -> int:
+        return len(self._file(name).data)
 
-    def append(self, name: str, data: bytes) -> None:
+    def read(self, name: str, start: int = 0, most_bytes: int | None = None) -> bytes:
+        return self._file(name).data[start : None if most_bytes is None else start + most_bytes]
+
+    def append(self, name: str, data: bytes | bytearray | memoryview) -> None:
         self._count_write()
         if name not in self._files:
             self._change({name: _File()})
@@ -47,6 +50,12 @@ class SimulatedDisk:
         self.bytes_written += room
         if room < len(data):
             raise _error(errno.ENOSPC)
+
+    def overwrite(self, name: str, start: int, data: bytes) -> None:
+        self._count_write()
+        file = self._file(name)
+        file.data = file.data[:start] + data + file.data[start + len(data) :]
+        self.bytes_written += len(data)
 
     def truncate(self, name: str, size: int) -> None:
         self._count_write()

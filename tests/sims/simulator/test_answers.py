@@ -7,7 +7,7 @@ import pytest
 from edge_pulse.cli.main import main
 from edge_pulse.protocol.device.reporter import Reporter
 from edge_pulse.protocol.download import Download
-from edge_pulse.subscribing.release_store import apply_all
+from edge_pulse.subscribing.applying import apply_all
 from edge_pulse.subscribing.selection import MAX_UNHEARD
 from edge_pulse_sims.link_profiles import PROFILES
 from edge_pulse_sims.simulator.workload import Training
@@ -165,7 +165,7 @@ def test_a_revocation_does_not_restart_a_download(encrypt):
 
 def test_chunks_from_before_a_revocation_are_checked_against_the_new_head(world, monkeypatch):
     def poisoned(download, earlier):
-        earlier.chunks[1] = bytes(len(earlier.chunks[1]))
+        earlier.held[1] = bytes(len(earlier.held[1]))
         inherit(download, earlier)
 
     inherit, failures = Download.inherit, []
