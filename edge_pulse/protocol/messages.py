@@ -15,6 +15,7 @@ MAX_CHUNK_BYTES = 48 * 1024
 MAX_CHUNKS = 2**24
 MAX_FETCH_CHUNKS = 32
 MAX_PATCHES = 256
+MAX_PATCH_BYTES = 2**32 - 1  # MessagePack frames no more
 MAX_VERSION = 2**62
 # Larger transfers are never pushed: they would overflow the broker's queue for a slow device.
 MAX_STREAMED_BYTES = 2**20
@@ -25,6 +26,8 @@ HEAD_EVERY_S = 30.0
 NO_BASE = b""
 # The audience of a transfer that devices share, and may use only with a head of their own.
 ASSIGNED = "assigned"
+# Every device reads this patch format, and one that names none reads no later one.
+COMMON_FORMAT = 2
 
 _Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
 _Base = Annotated[bytes, Meta(max_length=32)]
@@ -32,6 +35,7 @@ Id = Annotated[bytes, Meta(max_length=12)]
 Nested = Annotated[bytes, Meta(max_length=512)]
 _Version = Annotated[int, Meta(ge=1, le=MAX_VERSION)]
 _Index = Annotated[int, Meta(ge=0, lt=MAX_CHUNKS)]
+PatchFormat = Annotated[int, Meta(ge=COMMON_FORMAT, le=255)]
 
 
 class Head(Struct, frozen=True, array_like=True):
@@ -86,6 +90,14 @@ class Chunk(Struct, frozen=True, array_like=True):
     data: bytes
 
 
+class Format3Chunk(Chunk, frozen=True):
+    """A Chunk of a transfer that needs patch format 3.
+
+    A device that lacks the format drops this kind unread, whether it comes by a race, by a replay,
+    or from its own disk after a downgrade. So it never takes a sound patch for a damaged one.
+    """
+
+
 class Offer(Struct, frozen=True, array_like=True):
     """Tells one device what to fetch, and which transfer it should give up."""
 
@@ -116,6 +128,7 @@ class Status(Struct, frozen=True, array_like=True):
     wants_newest: bool
     epoch: Epoch = 1
     content_key_id: Id = b""
+    newest_format: PatchFormat = COMMON_FORMAT
 
 
 class Grant(Struct, frozen=True, array_like=True):
@@ -127,13 +140,14 @@ class Grant(Struct, frozen=True, array_like=True):
 
 
 class Fetch(Struct, frozen=True, array_like=True):
-    """Asks for chunks. `base` and `version` let a restarted publisher rebuild the transfer."""
+    """Asks for chunks. The other fields let a restarted publisher rebuild the transfer."""
 
     certificate: Nested
     id: Id
     base: _Base
     version: _Version
     indexes: Annotated[tuple[_Index, ...], Meta(max_length=MAX_FETCH_CHUNKS)]
+    newest_format: PatchFormat = COMMON_FORMAT
 
 
 class Package(NamedTuple):
@@ -173,6 +187,18 @@ class _Patches(Struct, frozen=True, array_like=True):
 def join_patches(patches: list[bytes]) -> bytes:
     """Return the bytes of a transfer: its patches, in the order in which they apply."""
     return msgspec.msgpack.encode([patches])
+
+
+def transfer_frames(sizes: list[int]) -> list[bytes]:
+    """Return what `join_patches` puts first, and then before each patch of these sizes."""
+    count = len(sizes)
+    frames = [
+        b"\x91" + (bytes([0x90 + count]) if count < 16 else b"\xdc" + count.to_bytes(2, "big"))
+    ]
+    for size in sizes:
+        code, width = (0xC4, 1) if size < 2**8 else (0xC5, 2) if size < 2**16 else (0xC6, 4)
+        frames.append(bytes([code]) + size.to_bytes(width, "big"))
+    return frames
 
 
 def split_patches(data: bytes | memoryview) -> list[memoryview]:
