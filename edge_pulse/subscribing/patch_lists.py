@@ -5,10 +5,12 @@ msgspec needs a whole message in memory, and these may be nearly as large as the
 
 from collections.abc import Iterable, Iterator, Sequence
 
+import msgspec
+
 from edge_pulse.codec.wire import Buffer, Reader, Stretch
 from edge_pulse.disk import Disk
 from edge_pulse.errors import MessageError
-from edge_pulse.protocol.messages import MAX_MESSAGE_BYTES, MAX_PATCHES
+from edge_pulse.protocol.messages import MAX_MESSAGE_BYTES, MAX_PATCHES, transfer_frames
 from edge_pulse.subscribing.records import HEADER_BYTES, file_of, header_for
 
 Patches = Sequence[Stretch]
@@ -34,7 +36,7 @@ def write_release(disk: Disk, name: str, head: bytes, patches: Patches | Iterato
 
     An iterator gives one patch in parts, whose size is known only at its end.
     """
-    start = bytes(HEADER_BYTES) + b"\x92" + _prefix(_BINS, len(head)) + head
+    start = bytes(HEADER_BYTES) + b"\x92" + msgspec.msgpack.encode(head)
     if isinstance(patches, Iterator):
         start += b"\x91\xc6" + bytes(4)
         _append(disk, name, start, patches)
@@ -61,16 +63,11 @@ def _append(disk: Disk, name: str, start: bytes, parts: Iterable[Buffer]) -> Non
 
 
 def _framed(patches: Patches) -> Iterator[Buffer]:
-    count = len(patches)
-    yield bytes([_FIXED_ARRAYS[count]]) if count < len(_FIXED_ARRAYS) else _prefix(_ARRAYS, count)
-    for patch in patches:
-        yield _prefix(_BINS, len(patch))
+    opening, *frames = transfer_frames([len(patch) for patch in patches])
+    yield opening[1:]
+    for frame, patch in zip(frames, patches, strict=True):
+        yield frame
         yield from patch.blocks()
-
-
-def _prefix(codes: dict[int, int], length: int) -> bytes:
-    code, width = next((code, width) for code, width in codes.items() if length < 256**width)
-    return bytes([code]) + length.to_bytes(width, "big")
 
 
 def _fields(data: Stretch, count: int) -> Reader:

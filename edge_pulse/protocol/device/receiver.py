@@ -74,11 +74,11 @@ class Receiver:
         heads: Heads,
         max_bytes: int,
         max_bytes_per_s: float | None,
-        keep_chunk: Callable[[bytes, bytes], None],
+        keep_chunk: Callable[[Download, bytes], None],
         on_too_large: Callable[[Head], None],
         is_stored: Callable[[bytes], bool],
     ) -> None:
-        """`keep_chunk(transfer id, message)` gets what `restore` should after a restart."""
+        """`keep_chunk(download, message)` gets what `restore` should after a restart."""
         self._identity, self._rng, self._max_bytes = identity, rng, max_bytes
         self._wire, self._topics, self._instance = wire, topics, instance
         self._keep_chunk, self._on_too_large = keep_chunk, on_too_large
@@ -93,6 +93,8 @@ class Receiver:
         self._heartbeat = Heartbeat()
         self._asking = Backoff(rng, first_s=3.0, most_s=STATUS_EVERY_S)
         self._storing = Backoff(rng, first_s=2.0, most_s=30.0)
+        self._starving = Backoff(rng, first_s=2.0, most_s=600.0)
+        self._starved: Head | None = None  # there was no memory for it
         self._status_sent_at = self._store_at = self._pushed_at = self._head_heard_at = -inf
         self._status_at = self._ask_at = self._push_began_at = inf
         self._actions: list[Action] = []
@@ -106,6 +108,11 @@ class Receiver:
     @property
     def queue_lengths(self) -> dict[str, int]:
         return {"downloads": len(self._downloads), "asked chunks": len(self._window.asked)}
+
+    @property
+    def downloads(self) -> list[Download]:
+        """All whose chunks may still be needed."""
+        return [*self._downloads.values(), *filter(None, [self._cut_short])]
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -126,17 +133,19 @@ class Receiver:
         self._window.start(None)
         self._actions = [action for action in self._actions if isinstance(action, Notice)]
 
-    def restore(self, message: bytes) -> None:
+    def restore(self, message: bytes) -> Download | None:
         """Take back a chunk that `keep_chunk` was given before a restart."""
         try:
             target, chunk = self._wire.open_from_publisher(message)
         except MessageError:
-            return  # it will be fetched again
+            return None  # it will be fetched again
         own = self._heads.addressed_here(target)
         if own and self._consider(-inf, own) and isinstance(chunk, Chunk):
             download = self._downloads.get(chunk.transfer.id) or self._begin(chunk.transfer, own)
-            if download and chunk.index not in download.chunks:
+            if download and download.wants(chunk.index):
                 download.add(chunk.index, chunk.data)
+            return download
+        return None
 
     def receive(self, now: float, topic: str, payload: bytes) -> None:
         """Take a message about a release, or raise MessageError."""
@@ -189,7 +198,7 @@ class Receiver:
         self.show_status(now)
 
     def ready(self, now: float) -> Download | None:
-        """Return a complete download. The caller answers with one of the four below."""
+        """Return a complete download. The caller answers with one of the five below."""
         best = self._best_download()
         return best if best and not best.missing_bytes and now >= self._store_at else None
 
@@ -197,6 +206,8 @@ class Receiver:
         self._heads.note_stored(download.target)
         self._cut_short = None
         self._storing.reset()
+        self._starving.reset()
+        self._starved = None
         self._stream.stored(now)
         self._asking.reset()
         self._ask_at = now + _GAP_GRACE_S
@@ -212,8 +223,8 @@ class Receiver:
         """The patches did not give the head's content. Return whether a snapshot is yet to try."""
         del self._downloads[download.transfer.id]
         self._ask_at = now + self._asking.next_delay_s()
-        if download.is_inherited:
-            return True  # the inherited chunks may be all that was wrong
+        if download.is_doubtful:
+            return True
         self._heads.base_is_suspect = download.transfer.base != NO_BASE
         if self._heads.base_is_suspect or download.transfer.id == FROM_STORE:
             return True
@@ -229,6 +240,11 @@ class Receiver:
     def postpone(self, now: float) -> None:
         """There was no room. The download is kept, so that trying again costs no traffic."""
         self._store_at = now + self._storing.next_delay_s()
+
+    def lacks_memory(self, now: float, download: Download) -> None:
+        """Like `postpone`, until there is a newer release, which may be smaller."""
+        self._starved, self._store_at = download.target.head, now + self._starving.next_delay_s()
+        self._abandon_starved()
 
     def poll(self, now: float) -> list[Action]:
         if self.online:
@@ -268,9 +284,16 @@ class Receiver:
         if signed.head.audience:
             self._heads.floor = max(self._heads.floor, signed.head.order)
             self._forget_obsolete()
+        self._abandon_starved()
         if self.online and self.streaming != was_streaming:
             self._stream.restart()
             self._actions.append((Subscribe if self.streaming else Unsubscribe)(self._topics.steps))
+
+    def _abandon_starved(self) -> None:
+        newest = self._heads.newest
+        if self._starved and newest and newest.head.order > self._starved.order:
+            self._heads.given_up, self._starved, self._store_at = self._starved, None, -inf
+            self._forget_obsolete()
 
     def _forget_obsolete(self) -> None:
         self._downloads = {
@@ -349,15 +372,14 @@ class Receiver:
             download = self._begin(chunk.transfer, target)
         if download is None or download.transfer != chunk.transfer:
             return
-        if chunk.index in download.chunks:
+        if not download.wants(chunk.index):
             return
         download.add(chunk.index, chunk.data)
-        if download is self._window.download and self._window.arrived(now, chunk.index):
+        was_asked = download is self._window.download and self._window.arrived(now, chunk.index)
+        if was_asked:
             self._actions.append(Unsubscribe((self._topics.chunk(chunk.transfer.id, chunk.index),)))
-            if download.missing_bytes:
-                if len(download.chunks) == 1 and target.head.audience:
-                    self._keep_chunk(chunk.transfer.id, target.message)
-                self._keep_chunk(chunk.transfer.id, payload)
+        if download.is_large or (was_asked and download.missing_bytes):
+            self._keep_chunk(download, payload)
         if pushed and self.streaming:
             self._on_pushed(now, chunk, download)
 
@@ -390,7 +412,10 @@ class Receiver:
         if len(self._downloads) >= MAX_DOWNLOADS:
             best = self._best_download()
             del self._downloads[next(k for k, d in self._downloads.items() if d is not best)]
-        self._downloads[transfer.id] = download = Download(transfer, target)
+        download = Download(transfer, target)
+        if download.is_large:  # the disk keeps only one
+            self._downloads = {k: d for k, d in self._downloads.items() if not d.is_large}
+        self._downloads[transfer.id] = download
         if self._cut_short:
             download.inherit(self._cut_short)
             self._cut_short = None
