@@ -1,5 +1,7 @@
 """A content that a device cannot afford to hold twice."""
 
+import ctypes
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +13,7 @@ from edge_pulse.containers.file_names import check_file_names
 from edge_pulse.containers.layout import SplitFile, _read_layout
 
 LARGE_BYTES = 16 * 2**20
+_TRIM_EVERY_BYTES = 8 * 2**20
 
 
 class LargeContent(TensorSet):
@@ -70,8 +73,16 @@ class _Joiner:
     def add(self, part: Array) -> Array:
         """Copy it in, and return the copy."""
         span = slice(self._end, self._end + part.nbytes)
+        if span.stop // _TRIM_EVERY_BYTES > span.start // _TRIM_EVERY_BYTES:
+            trim_heap()  # of the parts that were moved
         self._writable[span], self._end = bytes_of(part), span.stop
         return self._readable[span].view(part.dtype).reshape(part.shape)
+
+
+def trim_heap() -> None:
+    """glibc keeps freed memory for the thread that took it, which may never take any again."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def writable_view(array: Array) -> Array:

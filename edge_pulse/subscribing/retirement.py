@@ -1,10 +1,9 @@
 """Frees large releases on the background thread, since a control loop cannot spare the time."""
 
-import ctypes
 from collections.abc import Collection
-from contextlib import suppress
 from math import inf
 
+from edge_pulse.bundle.large_content import trim_heap
 from edge_pulse.bundle.release import Release
 
 _GRACE_S = 0.5  # by then the loop has let go of a release that it has replaced
@@ -36,6 +35,4 @@ class Retirement:
             del self._free_at[due.pop()]
         while parts:  # a container would free them all in one go, with the GIL held
             parts.pop()
-        # glibc keeps freed memory for the thread that took it, which may never take any again.
-        with suppress(AttributeError, OSError):
-            ctypes.CDLL(None).malloc_trim(0)
+        trim_heap()
