@@ -1,12 +1,14 @@
 """The return of a recurrent policy under the action budget. Fails if the copy keeps under 98%.
 
-An LSTM that sees no velocities imitates a PPO teacher that does, by DAgger. It is published after
-each round. The last release, rebuilt from its patches, then runs from the same seeds as the policy.
+An LSTM that sees no velocities imitates a PPO teacher that does, by DAgger. Once it can run, it is
+published after each round. The last release, rebuilt from its patches, then runs from the same
+seeds as the policy.
 """
 
 import argparse
 import copy
 import sys
+from pathlib import Path
 from statistics import fmean
 
 import gymnasium
@@ -17,14 +19,18 @@ from torch import Tensor, nn
 from edge_pulse import apply_patch, encode_patch
 from edge_pulse.budget import ActionBudget
 from edge_pulse_cloud.learner.config import PPOConfig
-from edge_pulse_cloud.learner.learner import Learner
+from edge_pulse_cloud.learner.mujoco_warnings import log_mujoco_warnings
+from edge_pulse_cloud.learner.networks import Actor
+from edge_pulse_sims.bench.plan import Plan
+from edge_pulse_sims.bench.traces import Trace, record_robot
 
 TASK, POSITIONS, JOINTS, EPISODE_STEPS = "HalfCheetah-v5", 8, 6, 1000
 MAX_ERROR, LEAST_SHARE = 0.01, 0.98
 WIDTH, ENVS, WINDOW, BATCH = 128, 16, 50, 16
 WINDOWS_PER_ROUND, KEPT_ROUNDS = 2, 30
-GUIDED_ROUNDS = 5  # in which the teacher drives, before the first release
-STEPS_PER_ROUND, RATE = 30, 1e-3
+GUIDED_ROUNDS = 5  # in which the teacher drives
+LESSON_STEPS = 200  # in an episode of training, so that the student often practises the start
+STEPS_PER_ROUND, FIRST_ROUNDS, FIRST_RATE, RATE = 30, 50, 1e-3, 3e-4
 FIRST_TEST_SEED = 10_000
 
 State = tuple[Tensor, Tensor] | None
@@ -45,29 +51,34 @@ class Student(nn.Module):
         return actions[:, 0], state
 
 
-def trained_teacher(steps: int, seed: int) -> nn.Module:
-    learner = Learner(PPOConfig(TASK, seed=seed), device="cpu")
-    while learner.step < steps:
-        learner.update()
-    return learner.actor
+def teacher_in(trace: Path) -> nn.Module:
+    """The last policy of the trace that `edge-pulse bench` records, which is made if need be."""
+    if not trace.exists():
+        trace.parent.mkdir(parents=True, exist_ok=True)
+        record_robot(TASK, Plan(), trace)
+    with gymnasium.make(TASK) as env:
+        teacher = Actor(env.observation_space.shape[0], env.action_space, PPOConfig.hidden_sizes)
+    teacher.load_state_dict({k: torch.tensor(x) for k, x in Trace(trace).policies[-1].items()})
+    return teacher
 
 
-def make_envs(count: int) -> gymnasium.vector.VectorEnv:
-    return gymnasium.make_vec(TASK, count, vectorization_mode="sync")
+def make_envs(count: int, steps: int = EPISODE_STEPS) -> gymnasium.vector.VectorEnv:
+    return gymnasium.make_vec(TASK, count, vectorization_mode="sync", max_episode_steps=steps)
 
 
 class Dagger:
     def __init__(self, teacher: nn.Module, seed: int) -> None:
         self.student, self._teacher = Student(), teacher
-        self._optimiser = torch.optim.Adam(self.student.parameters(), RATE)
-        self._envs = make_envs(ENVS)
+        self._optimiser = torch.optim.Adam(self.student.parameters())
+        self._envs = make_envs(ENVS, LESSON_STEPS)
         self._observations, _ = self._envs.reset(seed=seed)
         self._state: State = None
         self._rounds: list[Tensor] = []
 
-    def round(self) -> Tensor:
+    def round(self, rate: float) -> Tensor:
         """Drive, then learn from recent rounds. Return the new sequences of positions."""
         self._rounds.append(torch.cat([self._window() for _ in range(WINDOWS_PER_ROUND)]))
+        self._optimiser.param_groups[0]["lr"] = rate
         kept = torch.cat(self._rounds[-KEPT_ROUNDS:])
         for _ in range(STEPS_PER_ROUND):
             batch = kept[torch.randint(len(kept), (BATCH,))]
@@ -128,25 +139,26 @@ def compare(name: str, policy, own: Student, own_returns: np.ndarray) -> float:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--teacher-steps", type=int, default=150_000)
-    parser.add_argument("--releases", type=int, default=40)
-    parser.add_argument("--episodes", type=int, default=100)
+    parser.add_argument("--trace", type=Path, default=Path(f"runs/bench/traces/{TASK}.npz"))
+    parser.add_argument("--releases", type=int, default=30)
+    parser.add_argument("--episodes", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     torch.set_num_threads(1)
+    log_mujoco_warnings()
 
-    teacher = trained_teacher(args.teacher_steps, args.seed)
+    teacher = teacher_in(args.trace)
     taught = run(lambda seen, _: (teacher(seen), None), 20, inputs=None)[0]
     print(f"teacher: {taught.mean():,.0f} over {len(taught)} episodes", flush=True)
 
     torch.manual_seed(args.seed)
     dagger = Dagger(teacher, args.seed)
     student, budget = dagger.student, ActionBudget(MAX_ERROR)
-    for _ in range(GUIDED_ROUNDS):
-        dagger.round()
+    for _ in range(FIRST_ROUNDS):
+        dagger.round(FIRST_RATE)
     first, held, cast, sizes, cast_sizes, errors = copy.deepcopy(student), {}, {}, [], [], []
     for release in range(args.releases):
-        sequences = dagger.round()
+        sequences = dagger.round(RATE)
         patch = encode_patch(held, budget(student, sequences, recurrent=True))
         held = apply_patch(held, patch)
         before, cast = cast, {name: x.bfloat16() for name, x in student.state_dict().items()}
@@ -168,7 +180,7 @@ def main() -> int:
     low = compare("published copy", on_robot, student, own_returns)
 
     # Controls, which show that errors can hurt this policy, and that it needs its memory.
-    own, few = student.state_dict(), own_returns[: max(args.episodes // 4, 1)]
+    own, few = student.state_dict(), own_returns[: max(args.episodes // 10, 1)]
     magnified.load_state_dict({k: own[k].lerp(x, 10) for k, x in on_robot.state_dict().items()})
     compare("ten times the copy's weight error", magnified, student, few)
     compare("before the first release", first, student, few)
