@@ -71,10 +71,10 @@ class OnnxPolicy:
         """The action for one observation, as a new array."""
         x = observation_vector(observation, self.observation_size, self._blank.dtype)
         inputs = {self._input: x.reshape(self._blank.shape), **self._state}
-        action: Vector
         with np.errstate(over="ignore"):
-            action, *state = self._run(self._outputs, inputs)
-        self._state = dict(zip(self._state, state, strict=True))
+            outputs = self._run(self._outputs, inputs)
+        action: Vector = outputs[0]
+        self._state = dict(zip(self._state, outputs[1:], strict=True))
         return action
 
     def _run(self, outputs: list[str], inputs: Mapping[str, Any]) -> list[Any]:

@@ -9,6 +9,7 @@ from edge_pulse.codec.patch import (
     encode,
     encode_patch,
     format_of,
+    snapshot_parts,
 )
 from edge_pulse.codec.tensors import EMPTY, TensorSet, to_array
 
@@ -23,5 +24,6 @@ __all__ = [
     "encode",
     "encode_patch",
     "format_of",
+    "snapshot_parts",
     "to_array",
 ]

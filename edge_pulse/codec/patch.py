@@ -85,9 +85,22 @@ def encode(
         ) from None
     out.truncate()
     out.seek(0)
-    out.write(bytes([_MAGIC, version]) + _base_check(old, version))
-    out.write(new.digest[:_RESULT_CHECK_BYTES])
+    out.write(_header(old, new, version))
     return out.getvalue()
+
+
+def snapshot_parts(new: TensorSet) -> Iterator[bytes]:
+    """Yield a snapshot a block at a time, for a writer that cannot hold all of it."""
+    version = _least_format(new, NEWEST_FORMAT)
+    yield _header(EMPTY, new, version) + write_directory(EMPTY, new)
+    for write, _ in _records(EMPTY, new, {n for n in new if new[n].size}, has_moves=False):
+        skipped, (mode, body) = write()
+        yield varint(skipped * _MODES + mode)
+        yield body
+
+
+def _header(old: TensorSet, new: TensorSet, version: int) -> bytes:
+    return bytes([_MAGIC, version]) + _base_check(old, version) + new.digest[:_RESULT_CHECK_BYTES]
 
 
 def _least_format(new: TensorSet, newest_format: int) -> int:
@@ -113,7 +126,7 @@ def _records(
     def record(skipped: int, write: Callable[[], Coded]) -> tuple[int, Coded]:
         return skipped, write()
 
-    duplicates = Duplicates(old, new)
+    duplicates = _Duplicates(old, new)
     skipped = 0
     for index, (name, array) in enumerate(new.items()):
         if name not in changed:
@@ -249,7 +262,7 @@ def _reinterpret(source: Array | None, entry: Entry) -> Array:
     return bytes_of(source).view(entry.layout.dtype).reshape(entry.shape)
 
 
-class Duplicate(NamedTuple):
+class _Duplicate(NamedTuple):
     mode: Mode
     number: int
 
@@ -258,10 +271,10 @@ class Duplicate(NamedTuple):
 
 
 _Sketch = tuple[int, bytes]
-_Candidate = tuple[TensorSet, str, Duplicate]
+_Candidate = tuple[TensorSet, str, _Duplicate]
 
 
-class Duplicates:
+class _Duplicates:
     """Finds a tensor whose bytes the decoder already has under another name.
 
     Hashes decide, but a few sampled bytes rule most tensors out without hashing them.
@@ -270,14 +283,14 @@ class Duplicates:
     def __init__(self, old: TensorSet, new: TensorSet) -> None:
         self._new = new
         self._hashed: set[_Sketch] = set()
-        self._by_hash: dict[bytes, Duplicate] = {}
+        self._by_hash: dict[bytes, _Duplicate] = {}
         self._unhashed: defaultdict[_Sketch, list[_Candidate]] = defaultdict(list)
         for number, name in enumerate(old):
             self._unhashed[_sketch(old[name])].append(
-                (old, name, Duplicate(Mode.SAME_AS_BASE, number))
+                (old, name, _Duplicate(Mode.SAME_AS_BASE, number))
             )
 
-    def find_or_add(self, name: str, index: int) -> Duplicate | None:
+    def find_or_add(self, name: str, index: int) -> _Duplicate | None:
         """Return a changed tensor's duplicate. Without one, a later tensor may duplicate it."""
         sketch = _sketch(self._new[name])
         candidates = self._unhashed[sketch]
@@ -290,7 +303,7 @@ class Duplicates:
             candidates.clear()
             if duplicate := self._by_hash.get(self._new.hash_of(name)):
                 return duplicate
-        candidates.append((self._new, name, Duplicate(Mode.SAME_AS_EARLIER, index)))
+        candidates.append((self._new, name, _Duplicate(Mode.SAME_AS_EARLIER, index)))
         return None
 
 

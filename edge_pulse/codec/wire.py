@@ -21,7 +21,7 @@ def varint(value: int) -> bytes:
 
 
 class Stretch:
-    """Buffer that are fetched as they are needed, such as those of a file.
+    """Bytes that are fetched as they are needed, such as those of a file.
 
     `fetch(start, size)` is asked only for bytes that the stretch has.
     """

@@ -13,7 +13,6 @@ from safetensors.numpy import save
 from edge_pulse import codec
 from edge_pulse.bundle.release import pack, unpack
 from edge_pulse.codec import EMPTY, TensorSet
-from edge_pulse.codec.snapshots import snapshot_parts
 from edge_pulse.codec.wire import Reader, Stretch
 from edge_pulse.disk import FolderDisk
 from edge_pulse.errors import MessageError, PatchError
@@ -224,7 +223,7 @@ def test_files_share_their_memory_with_their_parts():
 def test_a_snapshot_in_parts_has_the_encoders_bytes():
     (some,) = contents(1, tensors=2, values=600_000)
     content = TensorSet({**some, "w/0": np.empty(0), "w/same": some["w/00"]})
-    assert b"".join(snapshot_parts(content)) == codec.encode(EMPTY, content)
+    assert b"".join(codec.snapshot_parts(content)) == codec.encode(EMPTY, content)
 
 
 def test_a_reader_gives_the_same_bytes_through_its_window():

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike
 
 from edge_pulse.codec import bits
 from edge_pulse.codec.dtypes import Array
-from edge_pulse.codec.wire import Bytes, damaged
+from edge_pulse.codec.wire import Buffer, damaged
 
 _UNARY_QUOTIENTS = 4  # beyond these, each further zero doubles the quotient's range
 _MOST_ZEROS = _UNARY_QUOTIENTS + 32
@@ -70,7 +70,7 @@ class BitWriter:
 
 
 class BitReader:
-    def __init__(self, data: Bytes) -> None:
+    def __init__(self, data: Buffer) -> None:
         self._bytes = np.frombuffer(bytes(data) + bytes(8), np.uint8)
         # The 64 bits that start at each byte.
         self._words: Array = np.ndarray(len(data) + 1, "<i8", self._bytes, strides=(1,))
