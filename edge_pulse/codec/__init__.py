@@ -1,9 +1,8 @@
 """Lossless patches between sets of tensors. docs/reference/patch-format.md specifies the bytes."""
 
+from edge_pulse.codec.formats import NEWEST_FORMAT, OLDEST_FORMAT
 from edge_pulse.codec.patch import (
     DEFAULT_MAX_BYTES,
-    NEWEST_FORMAT,
-    OLDEST_FORMAT,
     apply_patch,
     decode,
     encode,

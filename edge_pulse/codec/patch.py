@@ -12,17 +12,15 @@ from edge_pulse.codec import gpu
 from edge_pulse.codec.blocks import Coded, Mode, Tensor, block_writers, read_blocks
 from edge_pulse.codec.directory import Entry, read_directory, write_directory
 from edge_pulse.codec.dtypes import FLOAT8, Array
-from edge_pulse.codec.tensors import MAX_TENSORS, Hashes, TensorSet, bytes_of
+from edge_pulse.codec.formats import MOVES_FORMAT, NEWEST_FORMAT, OLDEST_FORMAT
+from edge_pulse.codec.tensors import EMPTY, MAX_TENSORS, Hashes, TensorSet, bytes_of
 from edge_pulse.codec.threads import Background, usable_threads
 from edge_pulse.codec.wire import Bytes, Reader, damaged, varint
 from edge_pulse.errors import NoMemoryError, PatchError, TooLargeError
 
 DEFAULT_MAX_BYTES = 4 << 30
-OLDEST_FORMAT = 2  # the oldest that is written, since edge-pulse 0.1.0 reads it
-NEWEST_FORMAT = 3
 
 _MAGIC = 0xED
-_MOVES_FORMAT = 3  # it also adds the float8 dtypes
 _BASE_CHECK_BYTES = 4
 _RESULT_CHECK_BYTES = 16
 _HEADER_BYTES = 2 + _BASE_CHECK_BYTES + _RESULT_CHECK_BYTES
@@ -73,11 +71,11 @@ def encode(
             old.start_summing(background)
             new.start_hashing(background)
             background.finish()
-            records = _records(old, new, changed, has_moves=newest_format >= _MOVES_FORMAT)
+            records = _records(old, new, changed, has_moves=newest_format >= MOVES_FORMAT)
             for skipped, (mode, body) in background.in_order(records):
                 out.write(varint(skipped * _MODES + mode))
                 out.write(body)
-                version = _MOVES_FORMAT if mode >= Mode.MOVES else version
+                version = MOVES_FORMAT if mode >= Mode.MOVES else version
     except MemoryError:
         raise NoMemoryError(
             f"there is no memory to encode {new.nbytes} bytes of tensors; free some, or publish "
@@ -110,12 +108,12 @@ def _least_format(new: TensorSet, newest_format: int) -> int:
             f"choose from {OLDEST_FORMAT} to {NEWEST_FORMAT}"
         )
     name = next((name for name in new if new[name].dtype in FLOAT8), None)
-    if name is not None and newest_format < _MOVES_FORMAT:
+    if name is not None and newest_format < MOVES_FORMAT:
         raise PatchError(
             f"tensor {name!r} is {new[name].dtype}, which patch format {newest_format} cannot "
             "carry; upgrade edge-pulse where the patch is applied, or convert the tensor"
         )
-    return OLDEST_FORMAT if name is None else _MOVES_FORMAT
+    return OLDEST_FORMAT if name is None else MOVES_FORMAT
 
 
 def _records(

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from edge_pulse.bundle.large_content import LargeContent
-from edge_pulse.codec import EMPTY, TensorSet
+from edge_pulse.codec import EMPTY, TensorSet, snapshot_parts
 from edge_pulse.disk import Disk, is_full
 from edge_pulse.errors import DamageError, MessageError, NoMemoryError, PatchError, StoreError
 from edge_pulse.protocol.messages import Head, SignedHead
@@ -147,7 +147,7 @@ class ReleaseStore:
         """Return the size of the patches. Without any, it encodes a snapshot."""
         self._disk.remove(_UNFINISHED)
         try:
-            parts = codec.snapshot_parts(new.content) if patches is None else patches
+            parts = snapshot_parts(new.content) if patches is None else patches
             size = write_release(self._disk, _UNFINISHED, new.signed.message, parts)
             self._disk.sync(_UNFINISHED)
             # If a step below fails, the chain's end is unknown, and only a snapshot may follow.

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from math import inf
 from random import Random
 
-from edge_pulse.codec import NEWEST_FORMAT
+from edge_pulse.codec.formats import NEWEST_FORMAT
 from edge_pulse.errors import MessageError
 from edge_pulse.protocol.actions import (
     Action,

@@ -13,7 +13,7 @@ from random import Random
 
 from msgspec.structs import asdict, replace
 
-from edge_pulse.codec import NEWEST_FORMAT
+from edge_pulse.codec.formats import NEWEST_FORMAT
 from edge_pulse.protocol.actions import Action, Notice, Publish
 from edge_pulse.protocol.pacing import Backoff
 from edge_pulse.protocol.reports import (

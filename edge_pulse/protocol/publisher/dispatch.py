@@ -7,7 +7,7 @@ from math import inf
 
 from blake3 import blake3
 
-from edge_pulse.codec import NEWEST_FORMAT
+from edge_pulse.codec.formats import NEWEST_FORMAT
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.protocol.actions import Publish
 from edge_pulse.protocol.messages import (

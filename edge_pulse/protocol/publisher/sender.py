@@ -13,7 +13,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from edge_pulse.codec import NEWEST_FORMAT
+from edge_pulse.codec.formats import NEWEST_FORMAT
 from edge_pulse.errors import EdgePulseError, MessageError, OtherKeysError
 from edge_pulse.protocol.actions import Action, Notice, Publish, Subscribe, notice_of_drop
 from edge_pulse.protocol.messages import (
