@@ -186,8 +186,8 @@ def test_altered_foreign_and_moved_messages_are_dropped(start_agent, fleet, brok
             wait_until(lambda: any(message.topic == f"{prefix}head" for message in heard))
             heard.clear()
             new.publish(publisher)
-            wait_until(lambda: any(message.topic == f"{prefix}step" for message in heard))
-            return [message.payload for message in heard if message.topic == f"{prefix}step"]
+            wait_until(lambda: any(message.topic.endswith("/step") for message in heard))
+            return [message.payload for message in heard if message.topic.endswith("/step")]
 
     with Publisher(fleet, broker=broker.url) as publisher:
         version = old.publish(publisher)
@@ -209,7 +209,7 @@ def test_altered_foreign_and_moved_messages_are_dropped(start_agent, fleet, brok
     # The retained head shows that its subscriptions are in place.
     agent.wait(lambda: any(stats["bytes_received"] for stats in agent.events("stats")))
     before = agent.next_stats()["dropped"]
-    topic = f"ep/{load_fleet(fleet).id}/default/step"
+    topic = f"ep/{load_fleet(fleet).id}/default/chunk/3/step"
     with listening(broker, topic) as (client, _):
         for count, payload in enumerate([*altered, genuine[:-1], foreign, moved], start=1):
             client.publish(topic, payload, qos=1)

@@ -87,6 +87,7 @@ def test_the_example_robot_runs_what_the_learner_published(page, broker, tmp_pat
             guide,
             replace={"my_robot:Arm": "my_robot:Arm --robot-id HalfCheetah"},
             background={"edge-pulse agent": "activated version 2"},
+            before={"--share-observations": page.stop},
         )
 
 

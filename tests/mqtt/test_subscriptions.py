@@ -42,7 +42,7 @@ def test_a_device_waits_for_a_broker_that_subscribes_late(mosquitto, fleet, enro
         with Subscriber(enroll("arm"), Broker(link.url, mqtt_version="3.1.1")) as robot:
             assert same_bits(robot.wait(timeout=120).weights, weights)
             (session,) = link.sessions
-            wait_until(lambda: len(session.subscriptions) == 3)  # no chunk's is left behind
+            wait_until(lambda: len(session.subscriptions) == 4)  # no chunk's is left behind
     assert any(link.overtook) and not any(link.overtook[-4:])
 
 

@@ -50,7 +50,7 @@ class Rig:
         wait_until(lambda: all(self.runs(device, place) for device in devices), 30)
 
     def steps_to(self, name):
-        return [seen for seen in self.taps[name].down if seen.topic == "step"]
+        return [seen for seen in self.taps[name].down if seen.topic.endswith("step")]
 
 
 @pytest.fixture
