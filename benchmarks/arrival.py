@@ -22,6 +22,7 @@ from unittest import mock
 from benchmarks import rig
 from edge_pulse import Publisher, Subscriber, codec
 from edge_pulse.codec import TensorSet
+from edge_pulse.codec.wire import Stretch
 from edge_pulse_cloud.estimate import baselines
 from edge_pulse_cloud.estimate.baselines import Weights
 from edge_pulse_sims.bench import language_model, timing
@@ -71,10 +72,11 @@ class Rig:
                 return encode(old, new, **options)
             return RIVAL_MARK + self._rivals[self._format][0](old, new)
 
-        def any_decode(old: TensorSet, patch: bytes, **options: int) -> TensorSet:
+        def any_decode(old: TensorSet, patch: Stretch, **options: int) -> TensorSet:
             if self._format == OURS or not old:
                 return decode(old, patch, **options)
-            return TensorSet(self._rivals[self._format][1](old, bytes(patch[len(RIVAL_MARK) :])))
+            body = bytes(patch.read(len(RIVAL_MARK), len(patch)))
+            return TensorSet(self._rivals[self._format][1](old, body))
 
         enter(mock.patch.multiple(codec, encode=any_encode, decode=any_decode))
         site, broker = enter(new_site()), enter(LocalBroker("mosquitto"))
@@ -93,6 +95,7 @@ class Rig:
         receipt = self._publisher.publish(weights, metadata={"number": number})
         held = self._robot.wait(receipt.version - 1, 600)
         seconds = time.perf_counter() - started_s
+        rig.require(self._robot.stats.snapshots == 1, f"a patch in {name} could not be applied")
         rig.require(baselines.same_bits(held.weights, weights), "a release arrived changed")
         time.sleep(0.03)
         return seconds, receipt.patch_bytes

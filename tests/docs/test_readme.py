@@ -55,7 +55,7 @@ def test_the_quickstart_works(mosquitto, tmp_path, capsys):
             before={"edge-pulse status": the_robot_has_reported},
             after={
                 "publish runs/second.zip": the_agent_says(
-                    "(?s)(?=.*received version 2 as a patch).*activated version 2"  # from two threads
+                    "(?s)(?=.*received version 2 as a patch).*activated version 2"  # two threads
                 ),
                 "edge-pulse rollback": the_agent_says(
                     r"(?s)activated version 1 (\(\w+\)).*activated version 3 \1"
