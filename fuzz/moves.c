@@ -29,7 +29,8 @@ static void fill(const u8 *data, u32 size, u32 mantissa, u32 count, u32 columns,
 }
 
 int LLVMFuzzerTestOneInput(const u8 *data, size_t length) {
-    static const u8 KINDS[8][2] = {{1, 0}, {1, 2}, {1, 3}, {2, 0}, {2, 7}, {2, 10}, {4, 0}, {4, 23}};
+    static const u8 KINDS[8][2] = {  // bytes in a word, and bits in a mantissa
+        {1, 0}, {1, 2}, {1, 3}, {2, 0}, {2, 7}, {2, 10}, {4, 0}, {4, 23}};
     if (length < EDITS) return 0;
     u32 size = KINDS[data[KIND] % 8][0], mantissa = KINDS[data[KIND] % 8][1];
     u32 columns = data[COLUMNS] + 1, rows = data[ROWS] % 32 + 1;
@@ -37,12 +38,14 @@ int LLVMFuzzerTestOneInput(const u8 *data, size_t length) {
     if (data[KIND] >= 248 && data[ROWS] >= 248) rows = (1 << 19) / columns;  // the largest block
     // Exact sizes, so that the sanitizer sees a step past any end.
     u32 count = rows * columns, bytes = count * size;
-    u8 *old = malloc(bytes), *new = malloc(bytes), *out = malloc(bytes), *body = calloc(bytes + 16, 1);
+    u8 *old = malloc(bytes), *new = malloc(bytes), *out = malloc(bytes);
+    u8 *body = calloc(bytes + 16, 1);
     fill(data, size, mantissa, count, columns, old, new);
     i64 written = write_moves(old, new, count, columns, size, mantissa, body);
-    if (written > 0 && (read_moves(old, out, count, columns, size, mantissa, body, written) != written ||
-                        memcmp(out, new, bytes)))
-        abort();
+    if (written > 0) {
+        if (read_moves(old, out, count, columns, size, mantissa, body, written) != written) abort();
+        if (memcmp(out, new, bytes)) abort();
+    }
     u32 kept = written > 0 ? written : bytes;
     for (size_t i = EDITS; i + 3 <= length; i += 3) {  // most land on the tables, at the start
         u32 at = data[i] | data[i + 1] << 8;

@@ -93,7 +93,8 @@ static int frequencies_of(const u32 *codes, u32 *frequencies) {
         if (weights[b] && weights[b] * (SLOTS - SYMBOLS) < total)
             shared -= BUCKET_STARTS[b + 1] - BUCKET_STARTS[b];
     for (u32 b = 0; b < BUCKETS; b++) {
-        u32 each = weights[b] * (SLOTS - SYMBOLS) < total ? weights[b] > 0 : weights[b] * shared / total;
+        int is_rare = weights[b] * (SLOTS - SYMBOLS) < total;
+        u32 each = is_rare ? weights[b] > 0 : weights[b] * shared / total;
         for (u32 s = BUCKET_STARTS[b]; s < BUCKET_STARTS[b + 1]; s++) left -= frequencies[s] = each;
         if (each > frequencies[commonest]) commonest = BUCKET_STARTS[b];
     }
@@ -144,7 +145,8 @@ INLINE const any_u16 *decode_one(u32 *state, const u32 *table, u32 *item, const 
 #define ALL _mm256_set1_epi32
 
 INLINE u16 *encode_eight(u32 *states, const u32 *table, const u16 *items, u16 *out) {
-    __m256i entry = _mm256_i32gather_epi32((const int *)table, _mm256_cvtepu16_epi32(HALF(items)), 4);
+    __m256i item = _mm256_cvtepu16_epi32(HALF(items));
+    __m256i entry = _mm256_i32gather_epi32((const int *)table, item, 4);
     __m256i x = LOAD(states), frequency = _mm256_srli_epi32(entry, 16);
     __m256i fits = _mm256_cmpgt_epi32(frequency, _mm256_srli_epi32(x, 20)), low = x & ALL(65535);
     u32 mask = _mm256_movemask_ps((__m256)fits) ^ 255;

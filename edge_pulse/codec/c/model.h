@@ -1,5 +1,5 @@
-// How far each word is expected to move, in quarters of an octave. ../moves/model.py is the reference.
-// A word of exponent e moves about 2 ** ((scale + row level + column level) / 4 - e) values.
+// How far each word is expected to move, in quarters of an octave. A word of exponent e moves about
+// 2 ** ((scale + row level + column level) / 4 - e) values. ../moves/model.py is the reference.
 
 #define LEAST_SCALE (-64)
 #define MOST_SCALE 1200
@@ -31,8 +31,10 @@ static void tile_scales(const Model *m, Block b, u32 start, u32 n, i32 *restrict
     for (u32 row = start / width, column = start % width, run; n; n -= run, row++, column = 0) {
         i32 scale = m->scale + (rows->pitch ? rows->levels[row] : 0);
         run = least(n, width - column);
-        if (columns->pitch) for (size_t i = 0; i < run; i++) scales[i] = scale + columns->levels[column + i];
-        else for (size_t i = 0; i < run; i++) scales[i] = scale;
+        if (columns->pitch)
+            for (size_t i = 0; i < run; i++) scales[i] = scale + columns->levels[column + i];
+        else
+            for (size_t i = 0; i < run; i++) scales[i] = scale;
         scales += run;
     }
 }
@@ -68,7 +70,7 @@ static i32 fit_scale(Block b, u32 changed, int *is_masked) {
         Form f = b.form;
         u32 old = word_at(b.old, f.size, at) >> f.idle, new = word_at(b.new, f.size, at) >> f.idle;
         i32 floor = f.is_float ? most(most(exponent_of(f, old), exponent_of(f, new)), 1) : 0;
-        u32 move = distance(floor ? (i32)(rank_of(f, new, floor) - rank_of(f, old, floor)) : move_of(f, old, new));
+        u32 move = distance(floor ? rank_move(f, old, new, floor) : move_of(f, old, new));
         moves[count] = move += !move, octaves[count++] = floor;
         lengths[bit_length(move) + floor]++, long_ones += move >= 8;
     }
@@ -88,7 +90,8 @@ static i32 fit_scale(Block b, u32 changed, int *is_masked) {
 APART void tile_distances(Form f, i32 scale, int is_masked, size_t n, const u32 *restrict olds,
                           const u32 *restrict news, u32 *restrict moved, u32 *restrict expected) {
     i32 octave = scale >> 2, muted = is_masked ? 6 : 0;
-    i32 floor = f.is_float ? clamp(octave - UNIT_BITS, 1, top_exponent(f)) : most(octave - UNIT_BITS, 0);
+    i32 floor = f.is_float ? clamp(octave - UNIT_BITS, 1, top_exponent(f))
+                           : most(octave - UNIT_BITS, 0);
 #define EACH(MOVE, EXPONENT) \
     for (size_t i = 0; i < n; i++) { \
         u32 old = olds[i] >> f.idle, new = news[i] >> f.idle, is_changed = olds[i] != news[i]; \
@@ -98,7 +101,7 @@ APART void tile_distances(Form f, i32 scale, int is_masked, size_t n, const u32 
         moved[i] = clamp(move, is_changed, 1 << 14); \
         expected[i] = 65536u >> (clamp(quiet, 0, 16) + choose(is_changed, 0, muted)); \
     }
-    if (f.is_float) EACH((i32)(rank_of(f, new, floor) - rank_of(f, old, floor)), most(exponent_of(f, old), floor))
+    if (f.is_float) EACH(rank_move(f, old, new, floor), most(exponent_of(f, old), floor))
     else EACH(move_of(f, old, new) >> floor, floor)
 #undef EACH
 }
@@ -115,7 +118,8 @@ static void sum_lines(Block b, i32 scale, int is_masked, Sums rows, Sums columns
         for (size_t at = 0, run; at < n; at += run) {
             run = least(n - at, b.columns - column);
             u32 row_moved = 0, row_expected = 0;
-            for (size_t i = at; i < at + run; i++) row_moved += moved[i], row_expected += expected[i];
+            for (size_t i = at; i < at + run; i++)
+                row_moved += moved[i], row_expected += expected[i];
             if (rows.count) rows.moved[row] += row_moved, rows.expected[row] += row_expected;
             if (columns.count) {
                 for (size_t i = 0; i < run; i++) columns.moved[column + i] += moved[at + i];
@@ -129,7 +133,8 @@ static void sum_lines(Block b, i32 scale, int is_masked, Sums rows, Sums columns
 // Distances are about exponential where most words move, and changes about Poisson elsewhere.
 static double nats_of(double moved, double expected, i32 level, int is_dense) {
     double log = level * 0.1733;
-    return is_dense ? expected * log + moved * factor_of(-level) : expected * factor_of(level) - moved * log;
+    return is_dense ? expected * log + moved * factor_of(-level)
+                    : expected * factor_of(level) - moved * log;
 }
 
 // Give the lines levels if those save more than they cost. `steps` gets their zigzag codes.

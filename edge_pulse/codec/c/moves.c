@@ -12,7 +12,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 enum { UNCHANGED = 0, DOES_NOT_FIT = -1, NO_MEMORY = -2 };
-enum { LISTED, MODELLED, SPLIT };  // styles: a split block models its small floats and lists the rest
+enum { LISTED, MODELLED, SPLIT };  // a split block models its small floats and lists the rest
 
 #define SPARSE_WORDS 32  // a block is sparse if fewer than one in so many changed
 #define MOST_SMALL_WORDS 4096  // a list may beat the tables of so few
@@ -33,7 +33,8 @@ static void free_room(Room room) {
 // Pages that a block does not use are never touched.
 static int make_room(Room *room, u32 count, size_t bytes) {
     size_t each = 4 * (count + 8), spare = 4 * each + SPARE_FOR_SYMBOLS + 40 * MOST_LINES;
-    *room = (Room){malloc(each), malloc(each), malloc(spare), malloc(8 * MOST_LINES), malloc(bytes)};
+    *room = (Room){malloc(each), malloc(each), malloc(spare),
+                   malloc(8 * MOST_LINES), malloc(bytes)};
     if (room->positions && room->members && room->spare && room->levels && room->bytes) return 1;
     free_room(*room);
     return 0;
@@ -55,7 +56,8 @@ APART u32 find_changes(Block b, u32 *positions, u32 *used_bits) {
         FOR_SIZE(b.form.size, {
             Word used = 0;
             for (size_t i = 0; i < n; i++) {
-                Word old = word_at(olds, SIZE, i), new = word_at(news, SIZE, i), differs = -(old != new);
+                Word old = word_at(olds, SIZE, i), new = word_at(news, SIZE, i);
+                Word differs = -(old != new);
                 flags[i] = (u8)differs, count += differs & 1, used |= (old | new) & differs;
             }
             *used_bits |= used;
@@ -111,7 +113,8 @@ static void put_split(Writer *w, Block b, u32 changed, i32 scale, Room room) {
     put_list(w, b, room.positions, listed, room.spare);
     u32 count = find_members(b, limit, room.members, 0);
     Block members = {gather(b.old, size, room.members, count, room.spare),
-                     gather(b.new, size, room.members, count, room.spare + count), count, 1, b.form};
+                     gather(b.new, size, room.members, count, room.spare + count),
+                     count, 1, b.form};
     if (count) put_symbols(w, members, &(Model){.scale = scale}, room.spare + 2 * count);
 }
 
@@ -131,8 +134,9 @@ static void fit_levels(Block b, u32 changed, int is_masked, Model *model, u32 *s
     for (int axis = 0; axis < 2; axis++)
         shifts[axis] = fit_axis(sums[axis], lines[!axis], is_dense, is_masked, model->axes + axis,
                                 steps + axis * MOST_LINES);
-    if (model->axes[0].pitch || model->axes[1].pitch)
-        model->scale = clamp((model->scale & ~3) + shifts[!model->axes[0].pitch], LEAST_SCALE, MOST_SCALE);
+    if (!model->axes[0].pitch && !model->axes[1].pitch) return;
+    i32 scale = (model->scale & ~3) + shifts[!model->axes[0].pitch];
+    model->scale = clamp(scale, LEAST_SCALE, MOST_SCALE);
 }
 
 static void put_modelled(Writer *w, Block b, const Model *model, const u32 *steps, Room room) {
@@ -147,7 +151,8 @@ static void put_modelled(Writer *w, Block b, const Model *model, const u32 *step
 }
 
 // Write at most `count * size` bytes to `out`, which has 16 more. Returns how many, or a code.
-EXPORT i64 write_moves(const u8 *old, const u8 *new, u32 count, u32 columns, u32 size, u32 mantissa, u8 *out) {
+EXPORT i64 write_moves(const u8 *old, const u8 *new, u32 count, u32 columns, u32 size,
+                       u32 mantissa, u8 *out) {
     Block b = {old, (u8 *)new, count, columns, form_of(size, mantissa, 0)};
     u32 used_bits = 0, most_bytes = count * size;
     Room room;
@@ -159,7 +164,8 @@ EXPORT i64 write_moves(const u8 *old, const u8 *new, u32 count, u32 columns, u32
     int is_masked, is_sparse = SPARSE_WORDS * changed < count, has_body = 0;
     int may_list = is_sparse || count <= MOST_SMALL_WORDS;
     if (count >= 64 && changed >= 24) {
-        Model model = {fit_scale(b, changed, &is_masked), {{0, room.levels}, {0, room.levels + MOST_LINES}}};
+        Model model = {fit_scale(b, changed, &is_masked),
+                       {{0, room.levels}, {0, room.levels + MOST_LINES}}};
         if (is_sparse && mantissa && !is_masked && count >= LEAST_SPLIT_WORDS) {
             put_split(&best, b, changed, model.scale, room);
             may_list = 0, has_body = 1;
@@ -202,7 +208,8 @@ static void take_modelled(Reader *r, Block b, Model *model, Room room) {
         if (r->is_damaged) return;
         model->axes[axis] = (Axis){pitch, room.levels + axis * MOST_LINES};
         take_run(r, room.spare, lines, 2 * (1 - LEAST_LEVEL));
-        for (u32 i = 0; i < lines; i++) model->axes[axis].levels[i] = level_of(unzigzag(room.spare[i]), pitch);
+        for (u32 i = 0; i < lines; i++)
+            model->axes[axis].levels[i] = level_of(unzigzag(room.spare[i]), pitch);
     }
     take_symbols(r, b, model, room.spare);
 }
@@ -226,6 +233,8 @@ EXPORT i64 read_moves(const u8 *old, u8 *new, u32 count, u32 columns, u32 size, 
     return r.is_damaged ? DOES_NOT_FIT : (i64)(r.at + 7) / 8;
 }
 
-#if defined(__x86_64__) || defined(__i386__)
-EXPORT int has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2"); }
+#if defined(__x86_64__)
+EXPORT int has_avx2(void) {
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2");
+}
 #endif

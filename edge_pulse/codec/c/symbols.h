@@ -29,7 +29,8 @@ INLINE void describe_as(int is_float, Form f, size_t n, const u32 *restrict olds
             fine = (u32)move_of(f, old, new) + (1u << floor >> 1);
             move = (i32)fine >> floor, width = floor;
         }
-        u32 code = zigzag(move), is_far = code >= SYMBOLS - FIRST_MOVE, is_changed = olds[i] != news[i];
+        u32 code = zigzag(move), is_far = code >= SYMBOLS - FIRST_MOVE;
+        u32 is_changed = olds[i] != news[i];
         u32 symbol = choose(is_changed, choose(is_far, ESCAPE, FIRST_MOVE + code), SAME);
         items[i] = context_of(f, is_float, old, scales[i], floor) << 8 | symbol;
         fines[i] = choose(is_changed, choose(is_far, new, fine ^ fine >> width << width), 0);
@@ -68,8 +69,10 @@ INLINE u8 *padded(Writer *w) {
 }
 
 static void put_bytes(Writer *w, const void *bytes, size_t size) {
-    if (w->at <= w->end && size <= (size_t)(w->end - w->at)) memcpy(w->at, bytes, size), w->at += size;
-    else w->at = w->end + 1;
+    if (w->at <= w->end && size <= (size_t)(w->end - w->at))
+        memcpy(w->at, bytes, size), w->at += size;
+    else
+        w->at = w->end + 1;
 }
 
 // `spare` has 8 bytes for each word, and SPARE_FOR_SYMBOLS more.
@@ -117,7 +120,8 @@ INLINE void foresee_as(int is_float, Form f, size_t n, const u32 *restrict olds,
 }
 
 // Find the contexts, and turn the scales into floors.
-APART void foresee(Form f, size_t n, const u32 *restrict olds, i32 *restrict scales, u32 *restrict items) {
+APART void foresee(Form f, size_t n, const u32 *restrict olds, i32 *restrict scales,
+                   u32 *restrict items) {
     if (f.is_float) foresee_as(1, f, n, olds, scales, items);
     else foresee_as(0, f, n, olds, scales, items);
 }
@@ -137,14 +141,16 @@ APART void place(Form f, size_t n, const u32 *restrict olds, const i32 *restrict
 }
 
 // Each field is left with the bits that follow it on top.
-APART void take_fines(Reader *r, Form f, size_t n, const u32 *restrict widths, u32 *restrict fines) {
+APART void take_fines(Reader *r, Form f, size_t n, const u32 *restrict widths,
+                      u32 *restrict fines) {
     u64 at = r->at;
     const u8 *bytes = r->bytes;
     size_t i = 0;
     if (f.bits <= 16)
         for (; i + 3 <= n; i += 3) {
             u64 three = bits_at(bytes, at), first = widths[i], both = first + widths[i + 1];
-            fines[i] = (u32)three, fines[i + 1] = (u32)(three >> first), fines[i + 2] = (u32)(three >> both);
+            fines[i] = (u32)three, fines[i + 1] = (u32)(three >> first);
+            fines[i + 2] = (u32)(three >> both);
             at += both + widths[i + 2];
         }
     for (; i < n; at += widths[i++]) fines[i] = (u32)bits_at(bytes, at);

@@ -76,13 +76,15 @@ INLINE void prefetch(const u8 *words, size_t size) {
         __builtin_prefetch((const void *)((uintptr_t)words + 2 * TILE * size + at));
 }
 
-APART void load_tile(const u8 *restrict words, u32 size, size_t start, size_t n, u32 *restrict out) {
+APART void load_tile(const u8 *restrict words, u32 size, size_t start, size_t n,
+                     u32 *restrict out) {
     words += start * size;
     prefetch(words, size);
     FOR_SIZE(size, for (size_t i = 0; i < n; i++) out[i] = word_at(words, SIZE, i))
 }
 
-APART void store_tile(u8 *restrict words, u32 size, size_t start, size_t n, const u32 *restrict in) {
+APART void store_tile(u8 *restrict words, u32 size, size_t start, size_t n,
+                      const u32 *restrict in) {
     words += start * size;
     FOR_SIZE(size, for (size_t i = 0; i < n; i++) set_word(words, SIZE, i, in[i]))
 }
@@ -130,6 +132,10 @@ INLINE u32 rank_of(Form f, u32 word, i32 floor) {
     i32 exponent = clamp(exponent_of(f, word), 1, floor);
     u32 count = magnitude_of(f, word) - ((u32)(exponent - 1) << f.mantissa);
     return count >> least(floor - exponent, 31) ^ -(word >> (f.bits - 1));
+}
+
+INLINE i32 rank_move(Form f, u32 old, u32 new, i32 floor) {
+    return (i32)(rank_of(f, new, floor) - rank_of(f, old, floor));
 }
 
 INLINE u32 count_of(u32 rank) { return rank ^ (u32)((i32)rank >> 31); }
