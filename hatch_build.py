@@ -1,11 +1,11 @@
 """Compiles the native codec when a wheel is built. Without a compiler the wheel is pure Python."""
 
 import runpy
-import sysconfig
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from packaging.tags import platform_tags
 
 
 class NativeCodec(BuildHookInterface):
@@ -19,6 +19,7 @@ class NativeCodec(BuildHookInterface):
             return
         build_data["artifacts"] += [path.relative_to(self.root).as_posix() for path in libraries]
         build_data["pure_python"] = False
-        # ctypes loads the libraries, so one wheel serves every Python version.
-        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        # ctypes loads the libraries, so one wheel serves every Python version. Nothing here checks
+        # the promises of a manylinux or musllinux tag.
+        platform = next(tag for tag in platform_tags() if not tag.startswith(("many", "musl")))
         build_data["tag"] = f"py3-none-{platform}"

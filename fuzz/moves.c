@@ -38,7 +38,9 @@ int LLVMFuzzerTestOneInput(const u8 *data, size_t length) {
     if (data[KIND] >= 248 && data[ROWS] >= 248) rows = (1 << 19) / columns;  // the largest block
     // Exact sizes, so that the sanitizer sees a step past any end.
     u32 count = rows * columns, bytes = count * size;
-    u8 *old = malloc(bytes), *new = malloc(bytes), *out = malloc(bytes);
+    u32 odd = data[SEED] & 1;  // words need not be aligned
+    u8 *old = (u8 *)malloc(odd + bytes) + odd, *new = (u8 *)malloc(odd + bytes) + odd;
+    u8 *out = (u8 *)malloc(odd + bytes) + odd;
     u8 *body = calloc(bytes + 16, 1);
     fill(data, size, mantissa, count, columns, old, new);
     i64 written = write_moves(old, new, count, columns, size, mantissa, body);
@@ -54,7 +56,7 @@ int LLVMFuzzerTestOneInput(const u8 *data, size_t length) {
     kept = data[CUT] < 32 ? kept * data[CUT] / 32 : data[CUT] < 128 ? kept : bytes;
     u8 *damaged = memcpy(malloc(kept + !kept), body, kept);
     if (read_moves(old, out, count, columns, size, mantissa, damaged, kept) > kept) abort();
-    free(old), free(new), free(out), free(body), free(damaged);
+    free(old - odd), free(new - odd), free(out - odd), free(body), free(damaged);
     return 0;
 }
 

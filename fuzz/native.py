@@ -27,8 +27,12 @@ def main() -> int:
     (corpus := args.out / "corpus").mkdir(parents=True, exist_ok=True)
     options = [f"-max_total_time={args.seconds}", f"-artifact_prefix={args.out}/", "-max_len=256"]
     options += ["-entropic_scale_per_exec_time=1", "-print_final_stats=1"]
-    programs = [harness(args.out, each.variant, is_guided=True) for each in native.builds()]
-    return max(subprocess.call([program, *options, corpus]) for program in programs)
+    try:
+        build.compile_all()
+        programs = [harness(args.out, each.variant, is_guided=True) for each in native.builds()]
+    except build.BuildError as error:
+        sys.exit(f"{error}\nThe fuzzer needs clang with libFuzzer; set CC=clang.")
+    return int(any(subprocess.call([program, *options, corpus]) for program in programs))
 
 
 if __name__ == "__main__":

@@ -3,12 +3,14 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from edge_pulse.codec.dtypes import BY_CODE, BY_DTYPE, Array, Layout
 from edge_pulse.codec.tensors import MAX_NAME_BYTES, MAX_TENSORS, TensorSet
 from edge_pulse.codec.wire import Reader, damaged, varint
 from edge_pulse.errors import PatchError
 
-MAX_DIMENSIONS = 64
+MAX_DIMENSIONS = 32 if np.__version__.startswith("1.") else 64  # what NumPy can hold
 _MAX_EXTENT_BYTES = 2**63 - 1
 _REMOVED = 255
 

@@ -1,14 +1,13 @@
 """The compiled codec, through ctypes. Its calls do not hold the interpreter lock."""
 
 import ctypes
-import platform
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from edge_pulse.codec.c import build
-from edge_pulse.codec.dtypes import Array
+from edge_pulse.codec.dtypes import BLOCK_WORDS, Array
 from edge_pulse.codec.wire import Reader, damaged
 
 _DOES_NOT_FIT, _NO_MEMORY = -1, -2
@@ -48,8 +47,9 @@ class Native:
 def _block(old: Array, new: Array, columns: int, mantissa_bits: int) -> tuple[int, ...]:
     # C trusts these, so a mistake here must not reach it.
     fits = old.dtype == new.dtype and old.size == new.size and not new.size % columns
+    fits = fits and 0 < new.size <= BLOCK_WORDS and new.itemsize in (1, 2, 4)
     if not (fits and old.flags.c_contiguous and new.flags.c_contiguous):
-        raise ValueError("a block's old and new words do not match")
+        raise ValueError("the old and new words are not those of one block")
     return old.ctypes.data, new.ctypes.data, new.size, columns, new.itemsize, mantissa_bits
 
 
@@ -57,12 +57,11 @@ def _block(old: Array, new: Array, columns: int, mantissa_bits: int) -> tuple[in
 def builds() -> list[Native]:
     """Return the builds that this processor can run, the fastest last. There may be none."""
     found: list[Native] = []
-    machine = platform.machine()
-    for variant in build.variants(machine):
+    for variant in build.variants(build.MACHINE):
         if variant == "avx2" and not found[0].library.has_avx2():
             break
         try:
-            found.append(Native(variant, build.library(machine, variant)))
+            found.append(Native(variant, build.library(build.MACHINE, variant)))
         except OSError:
             break
     return found

@@ -36,7 +36,8 @@ def encode_patch(
     """Return a patch that turns `old` into `new` bit for bit. With `old={}` it is a snapshot.
 
     Values are NumPy arrays or scalars, or torch tensors on any device. With `newest_format=2`,
-    edge-pulse 0.1.0 can apply the patch.
+    edge-pulse 0.1.0 can apply the patch. The tensors are not copied: if one changes during the
+    call, `apply_patch` may refuse the patch.
     """
     return encode(*gpu.on_host(old, new), threads=usable_threads(), newest_format=newest_format)
 

@@ -144,6 +144,7 @@ def test_sizes_are_refused_before_they_are_allocated():
     refusal(snapshot([2**40, 2**20]), "too large")
     refusal(snapshot([0, 2**62, 2**62]), "damaged")
     refusal(snapshot([1] * 65), "damaged")
+    refusal(snapshot([1] * 33, record=bytes([Mode.RAW, 0, 0, 0, 0])), "damaged")  # NumPy 1's limit
     refusal(snapshot([1], name=b"w" * 1025), "damaged")
     refusal(snapshot([1], name=b"\xff"), "UTF-8")
     refusal(snapshot([1], code=31), "dtype code 31")

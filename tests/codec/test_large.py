@@ -12,6 +12,7 @@ from edge_pulse.codec import TensorSet, apply_patch, decode, encode, encode_patc
 from edge_pulse.codec import patch as patch_module
 from edge_pulse.codec.blocks import Mode
 from edge_pulse.codec.dtypes import BLOCK_WORDS
+from edge_pulse.codec.wire import Stretch
 from edge_pulse.errors import PatchError
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -117,6 +118,26 @@ def test_threads_change_no_byte_and_end_with_the_call(idle_cores):
     with pytest.raises(PatchError, match="damaged"):
         apply_patch(old, patch[:-9])
     assert set(threading.enumerate()) <= before
+
+
+@pytest.mark.parametrize("coder", ["native", "numpy"])
+def test_moves_are_read_through_a_window(coder, monkeypatch):
+    rng = np.random.default_rng(0)
+    sizes = {**{f"small{n}": 3000 + n for n in range(20)}, "with a length": 2**17}
+    old = TensorSet({name: rng.normal(size=size).astype("f4") for name, size in sizes.items()})
+    new = TensorSet({name: w + 1e-4 * w[::-1] for name, w in old.items()})
+    patch, fetched = encode(old, new), []
+
+    def fetch(start, size):
+        fetched.append(size)
+        return patch[start : start + size]
+
+    monkeypatch.setenv("EDGE_PULSE_CODEC", coder)
+    monkeypatch.setattr(Stretch, "BLOCK_BYTES", 100)
+    assert decode(old, Stretch(fetch, len(patch))) == new
+    assert len(fetched) > 2 and sum(fetched) <= 2 * len(patch)
+    with pytest.raises(PatchError, match="damaged"):
+        decode(old, Stretch(fetch, len(patch) - 1))
 
 
 def test_an_unchanged_tensor_is_hashed_once(hashed):

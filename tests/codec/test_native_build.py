@@ -7,6 +7,8 @@ import sys
 import zipfile
 
 import pytest
+from packaging.tags import sys_tags
+from packaging.utils import parse_wheel_filename
 
 from edge_pulse.codec import native
 from fuzz.native import harness
@@ -29,12 +31,13 @@ def installed(folder, **environment):
     """Build a wheel from clean sources, and return its name and what the script prints with it."""
     ignored = shutil.ignore_patterns(".*", "*.so", "__pycache__", "runs", "tests", "docs")
     shutil.copytree(ROOT, source := folder / "my sources", ignore=ignored)
-    shutil.copy(ROOT / ".gitignore", source)
+    (source / "edge_pulse/codec/c/another-machine.so").touch()
     command = [sys.executable, "-m", "hatchling", "build", "--target", "wheel"]
     subprocess.run(command, cwd=source, env=os.environ | environment, check=True)
     (wheel,) = source.glob("dist/*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(site := folder / "site")
+    assert not list(site.rglob("another-machine.so"))
     path, *printed = subprocess.check_output(
         [sys.executable, "-c", SCRIPT], cwd=site, text=True
     ).splitlines()
@@ -44,7 +47,8 @@ def installed(folder, **environment):
 
 def test_a_wheel_has_the_native_codec_and_works_without_a_compiler(tmp_path):
     name, status, patch = installed(tmp_path / "compiled")
-    assert "-py3-none-" in name and "-any" not in name and status == "ok"
+    (tag,) = parse_wheel_filename(name)[-1]
+    assert tag in set(sys_tags()) and tag.abi == "none" and tag.platform != "any" and status == "ok"
     name, status, same_patch = installed(tmp_path / "pure", CC="no-such-compiler")
     assert name.endswith("-py3-none-any.whl") and status == "warning" and same_patch == patch
 

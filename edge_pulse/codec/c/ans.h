@@ -112,14 +112,13 @@ static void fill_encoding(const Weights *weights, u32 *table) {
 
 // By SLOTS * context + slot: the slot's place in its symbol, the frequency - 1, and the symbol.
 static void fill_decoding(const Weights *weights, u32 *table) {
-    for (u32 context = 0, frequencies[SYMBOLS]; context < CONTEXTS; context++) {
-        if (!frequencies_of(weights->codes[context], frequencies)) {
-            memset(table, 0, 4 * SLOTS), table += SLOTS;
-            continue;
+    for (u32 context = 0; context < CONTEXTS; context++) {
+        u32 frequencies[SYMBOLS] = {SLOTS};  // these stay in a context without weights
+        frequencies_of(weights->codes[context], frequencies);
+        for (u32 s = 0, *end = table + SLOTS; table < end; table += frequencies[s++]) {
+            u32 entry = (frequencies[s] - 1) << 12 | s << 24;
+            for (size_t i = 0, n = frequencies[s]; i < n; i++) table[i] = entry++;
         }
-        for (u32 s = 0; s < SYMBOLS; table += frequencies[s++])
-            for (size_t i = 0, n = frequencies[s]; i < n; i++)
-                table[i] = (u32)i | (u32)(n - 1) << 12 | s << 24;
     }
 }
 

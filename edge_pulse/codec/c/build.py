@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
+# A 64-bit kernel gives its own name to 32-bit programs too, as on Raspberry Pi OS.
+MACHINE = platform.machine() + ("" if sys.maxsize > 2**32 else "_32")
 # Fused multiplies would make processors disagree on a model's levels.
 _FLAGS = "-std=gnu11 -O3 -ffp-contract=off -fvisibility=hidden -fPIC -Wall -Wextra".split()  # noqa: SIM905
 _EXTRA_FLAGS = {"avx2": ["-mavx2", "-mbmi", "-mbmi2", "-mlzcnt", "-mpopcnt"]}
@@ -46,7 +48,7 @@ def compile_to(target: Path, variant: str, arguments: Sequence[str | Path]) -> N
         raise BuildError(f"the C compiler {compiler[0]!r} failed: {result.stderr[-2000:]}")
 
 
-def compile_all(machine: str = platform.machine()) -> list[Path]:
+def compile_all(machine: str = MACHINE) -> list[Path]:
     wanted = {library(machine, variant): variant for variant in variants(machine)}
     for stale in set(FOLDER.glob(f"{machine}-*.so")) - wanted.keys():
         stale.unlink()

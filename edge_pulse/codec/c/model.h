@@ -74,6 +74,7 @@ static i32 fit_scale(Block b, u32 changed, int *is_masked) {
         moves[count] = move += !move, octaves[count++] = floor;
         lengths[bit_length(move) + floor]++, long_ones += move >= 8;
     }
+    if (!count) return *is_masked = 0, LEAST_SCALE;  // another thread has undone the changes
     i32 top = 0;  // nine in ten are below 2 ** top, and 16 times that is the most that counts
     for (u32 seen = 0; 10 * seen < 9 * count; seen += lengths[top]) top++;
     u64 sum = 0;

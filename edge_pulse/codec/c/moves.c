@@ -62,8 +62,11 @@ APART u32 find_changes(Block b, u32 *positions, u32 *used_bits) {
             }
             *used_bits |= used;
         })
-        if (count && changed <= most_listed) append_flagged(positions + changed, flags, start, n);
-        changed += count;
+        // A list is counted by what was written to it, since another thread may change the words.
+        if (count && changed <= most_listed)
+            changed = append_flagged(positions + changed, flags, start, n) - positions;
+        else
+            changed += count;
     }
     return changed;
 }

@@ -58,7 +58,7 @@ def read_symbols(reader: BitReader, contexts: Array) -> Array:
     decode = _decode_each if lanes < _LEAST_ARRAY_LANES else _decode_lanes
     try:
         slots = decode(contexts * _SLOTS, frequencies.take(items), places, states, words)
-    except (IndexError, ValueError):
+    except IndexError:
         raise damaged("its symbols end early") from None
     return np.asarray(items.take(slots) % SYMBOLS)
 
@@ -146,6 +146,8 @@ def _decode_lanes(
         slots += state & _SLOTS - 1
         state[:] = frequencies[slots] * (state >> _SLOT_BITS) + places[slots]
         low = (state < _LEAST_STATE).nonzero()[0]
+        if low.size > words.size:  # a last word would be broadcast
+            raise IndexError
         state[low] = state[low] << 16 | words[: low.size]
         words = words[low.size :]
     return tables
