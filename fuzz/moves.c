@@ -35,7 +35,9 @@ int LLVMFuzzerTestOneInput(const u8 *data, size_t length) {
     u32 size = KINDS[data[KIND] % 8][0], mantissa = KINDS[data[KIND] % 8][1];
     u32 columns = data[COLUMNS] + 1, rows = data[ROWS] % 32 + 1;
     if (data[KIND] >= 248) rows *= 8;
-    if (data[KIND] >= 248 && data[ROWS] >= 248) rows = (1 << 19) / columns;  // the largest block
+#ifndef GUIDED  // a guided run would spend most of its time on the largest block
+    if (data[KIND] >= 248 && data[ROWS] >= 248) rows = (1 << 19) / columns;
+#endif
     // Exact sizes, so that the sanitizer sees a step past any end.
     u32 count = rows * columns, bytes = count * size;
     u32 odd = data[SEED] & 1;  // words need not be aligned

@@ -9,11 +9,13 @@ from edge_pulse.codec import native
 from edge_pulse.codec.c import build
 
 _SANITIZE = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# Tracing comparisons is slow, and of no use where inputs are recipes and edits.
+_GUIDED = ["-DGUIDED", "-fsanitize=fuzzer", "-fno-sanitize-coverage=trace-cmp"]
 
 
 def harness(folder: Path, variant: str, is_guided: bool) -> Path:
     """Build moves.c. Only clang has libFuzzer, which guides the inputs by their coverage."""
-    guided = ["-DGUIDED", "-fsanitize=fuzzer"] if is_guided else []
+    guided = _GUIDED if is_guided else []
     program = folder / f"fuzz-{variant}"
     build.compile_to(program, variant, [*_SANITIZE, *guided, Path(__file__).with_name("moves.c")])
     return program
@@ -25,7 +27,8 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("runs/fuzz/native"))
     args = parser.parse_args()
     (corpus := args.out / "corpus").mkdir(parents=True, exist_ok=True)
-    options = [f"-max_total_time={args.seconds}", f"-artifact_prefix={args.out}/", "-max_len=256"]
+    options = [f"-max_total_time={args.seconds}", f"-artifact_prefix={args.out}/"]
+    options += ["-max_len=40", "-len_control=0"]  # or inputs stay too short to hold an edit
     options += ["-entropic_scale_per_exec_time=1", "-print_final_stats=1"]
     try:
         build.compile_all()
