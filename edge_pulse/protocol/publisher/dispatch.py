@@ -44,6 +44,7 @@ _SPARE_S = 2.0
 _PUSH_WAIT_S = 2.0  # for a push to be made, since its head and all later pushes wait too
 _PREPARED_LASTS_S = 30.0
 _HASHED_BYTES = 2**20
+_OFFERS = Urgency.ASKED, Urgency.RECONSIDERED
 
 
 class Dispatch:
@@ -99,13 +100,14 @@ class Dispatch:
             return False
         if not self._is_settled(now, request):
             request = self._sooner_than(now, device, request) or request
-        self.jobs.cancel(device.name, Urgency.ASKED, Urgency.RECONSIDERED)
+        is_busy = device.under_way(now, base) and not withdrawn
+        urgency, other = reversed(_OFFERS) if is_busy else _OFFERS
+        self.jobs.cancel(device.name, other)
         send = partial(self._send_offer, device, request, withdrawn)
         if self._is_settled(now, request):
+            self.jobs.cancel(device.name, urgency)
             send(now)
-        else:
-            is_busy = device.under_way(now, base) and not withdrawn
-            urgency = Urgency.RECONSIDERED if is_busy else Urgency.ASKED
+        else:  # a device that asks again keeps its place
             self.jobs.order(urgency, device.name, Order(request, send))
         return True
 

@@ -77,9 +77,8 @@ class Jobs:
         if name in orders or len(orders) < MAX_ORDERS:
             orders[name] = order
 
-    def cancel(self, name: str, *urgencies: Urgency) -> None:
-        for urgency in urgencies:
-            self._orders[urgency].pop(name, None)
+    def cancel(self, name: str, urgency: Urgency) -> None:
+        self._orders[urgency].pop(name, None)
 
     def running_for(self, name: str) -> Request | None:
         """What is being made by an order of this device."""

@@ -31,6 +31,25 @@ def test_releases_that_come_faster_than_they_are_encoded_still_arrive(world):
     assert len(device.activations) >= 3
 
 
+def test_devices_are_served_in_the_order_in_which_they_first_asked(world):
+    training, devices = Training(0, 2000, 0.1), []
+    for _ in range(8):  # each is left with a base of its own
+        world.publisher.publish(training.update())
+        devices.append(world.add_device(WIFI))
+        world.clock.run(10)
+        devices[-1].kill()
+    for _ in range(2):
+        version = world.publisher.publish(training.update()).version
+        world.clock.run(5)
+    world.publisher.encoding_s = 20
+    for device in devices:
+        device.start()
+        world.clock.run(1)
+    world.clock.run(200)
+    arrivals = [next(at for at, held in d.activations if held == version) for d in devices]
+    assert arrivals == sorted(arrivals)
+
+
 def test_a_long_encoding_holds_up_no_push(world):
     training = Training(0, 2000, 0.1)
     world.publisher.publish(training.update())
