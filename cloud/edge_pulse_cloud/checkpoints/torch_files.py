@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from edge_pulse.codec.dtypes import Array
+from edge_pulse.codec.dtypes import FLOAT8, Array
 from edge_pulse.codec.tensors import MAX_NAME_BYTES
 from edge_pulse.containers.pickles import Record, Unpickler
 from edge_pulse.containers.torch_zip import STORAGE_DTYPES
@@ -33,10 +32,7 @@ _DTYPES = STORAGE_DTYPES | {
     "uint16": "<u2",
     "uint32": "<u4",
     "uint64": "<u8",
-    "float8_e4m3fn": ml_dtypes.float8_e4m3fn,
-    "float8_e5m2": ml_dtypes.float8_e5m2,
-    "float8_e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
-    "float8_e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
+    **{dtype.name: dtype for dtype in FLOAT8},
 }
 
 

@@ -156,6 +156,11 @@ def test_float8_tensors_are_read(kind, name, path):
     assert (array.astype("f4") == tensor.float().numpy()).all()
 
 
+def test_float8_scales_are_read(path):
+    write_safetensors(path, bytes([126, 127, 128]), scales=("F8_E8M0", [3], 0, 3))
+    assert read_checkpoint(path).weights["scales"].astype("f4").tolist() == [0.5, 1, 2]
+
+
 def write_safetensors(path, data, **entries):
     header = json.dumps(
         {n: {"dtype": t, "shape": s, "data_offsets": at} for n, (t, s, *at) in entries.items()}
