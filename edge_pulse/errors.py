@@ -33,8 +33,12 @@ class DamageError(StoreError):
     """A stored file can be read, but does not hold what was written to it."""
 
 
-def out_of_memory(doing: str) -> EdgePulseError:
-    return EdgePulseError(
+class OutOfMemoryError(EdgePulseError, MemoryError):
+    """It is a MemoryError too, for programs that catch one and try again."""
+
+
+def out_of_memory(doing: str) -> OutOfMemoryError:
+    return OutOfMemoryError(
         f"there is not enough memory to {doing}; nothing that was stored is lost, so free some "
         "memory or raise its limit, and try again"
     )

@@ -1,11 +1,16 @@
 """A channel's stored patches and snapshots, read and written a part at a time."""
 
+import io
 import os
 import shutil
 import tempfile
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
+from typing import IO
 from weakref import finalize
 
 from edge_pulse import codec
@@ -24,9 +29,10 @@ class Blob:
 
     def __init__(self, database: Database, channel: str, version: int, kind: str) -> None:
         self._db, self._key = database, (channel, version, kind)
+        self._last_read = -1, b""
 
     def __len__(self) -> int:
-        return sum(self._db.column(int, f"SELECT length(data) {_ROWS}", *self._key))
+        return self._starts[-1]
 
     @property
     def format(self) -> int:
@@ -37,34 +43,65 @@ class Blob:
         return found if found <= codec.NEWEST_FORMAT else 0
 
     def parts(self) -> Iterator[bytes]:
-        for part in self._db.column(int, f"SELECT part {_ROWS} ORDER BY part", *self._key):
-            yield from self._db.column(bytes, f"SELECT data {_ROWS} AND part = ?", *self._key, part)
+        return map(self._part, range(len(self._sizes)))
 
-    def read(self) -> bytearray:
-        return _joined(len(self), self.parts())
+    def read(self, start: int, size: int) -> bytes:
+        """Reading on from the last call fetches no part twice, unless it steps back over one."""
+        pieces, stop = [], min(start + size, len(self))
+        while start < stop:
+            index = bisect_right(self._starts, start) - 1
+            if self._last_read[0] != index:
+                self._last_read = index, self._part(index)
+            offset = self._starts[index]
+            pieces.append(self._last_read[1][start - offset : stop - offset])
+            start = self._starts[index + 1]
+        return b"".join(pieces)
 
     def write(self, data: Data) -> None:
         for number, part in enumerate(parts_of(data, _PART_BYTES)):
             self._db.run("INSERT INTO blobs VALUES (?, ?, ?, ?, ?)", *self._key, number, part)
+
+    @cached_property
+    def _sizes(self) -> list[tuple[int, int]]:
+        query = f"SELECT part, length(data) {_ROWS} ORDER BY part"
+        return self._db.rows(tuple[int, int], query, *self._key)
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return [0, *accumulate(size for _, size in self._sizes)]
+
+    def _part(self, index: int) -> bytes:
+        query = f"SELECT data {_ROWS} AND part = ?"
+        return b"".join(self._db.column(bytes, query, *self._key, self._sizes[index][0]))
 
 
 def set_aside(folder: Path, size: int, parts: Callable[[], Iterable[bytes]]) -> Data:
     """Join the parts, in a file without a name if they are large and the disk has ample room."""
     if size > MAX_HELD_BYTES:
         with suppress(OSError):
-            if shutil.disk_usage(folder).free >= 4 * size:  # the next release must still fit
-                return _File(folder, size, parts())
+            if has_ample_room(folder, size):
+                with io.BufferedRandom(nameless_file(folder)) as file:
+                    file.writelines(parts())
+                    return HeldFile(folder, file)
         return memoryview(_joined(size, parts()))
     return b"".join(parts())
 
 
-class _File:
-    def __init__(self, folder: Path, size: int, parts: Iterable[bytes]) -> None:
-        self._folder, self._size = folder, size
-        with tempfile.TemporaryFile(dir=folder) as file:
-            file.writelines(parts)
-            file.flush()
-            self._descriptor = os.dup(file.fileno())
+def has_ample_room(folder: Path, size: int) -> bool:
+    return shutil.disk_usage(folder).free >= 4 * size  # the next release must still fit
+
+
+def nameless_file(folder: Path) -> io.FileIO:
+    return tempfile.TemporaryFile(buffering=0, dir=folder)
+
+
+class HeldFile:
+    """The bytes of a nameless file, which lasts as long as this does."""
+
+    def __init__(self, folder: Path, file: IO[bytes]) -> None:
+        file.flush()
+        self._folder, self._size = folder, file.seek(0, os.SEEK_END)
+        self._descriptor = os.dup(file.fileno())
         finalize(self, os.close, self._descriptor).atexit = False  # an exit handler may still send
 
     def __len__(self) -> int:

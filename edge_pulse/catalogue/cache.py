@@ -37,8 +37,3 @@ class ContentCache:
                 or sum(other.nbytes for other in self._others.values()) > MAX_BYTES
             ):
                 self._others.popitem(last=False)
-
-    def make_room(self) -> None:
-        """Let go of the latest release, before its successor takes as much memory."""
-        with self._lock:
-            self._latest = None

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 from edge_pulse import codec
 from edge_pulse.bundle.release import action_error_of
 from edge_pulse.catalogue.blobs import Blob, set_aside
 from edge_pulse.catalogue.cache import ContentCache
-from edge_pulse.catalogue.coding import ANY_SIZE, decode, encode, least_format_of
+from edge_pulse.catalogue.coding import ANY_SIZE, Coder, least_format_of
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.schema import ADD_RETENTION
 from edge_pulse.catalogue.versions import Content, Publication, Versions
@@ -55,7 +54,7 @@ class _Way(NamedTuple):
     """Patches that are stored, or were just encoded."""
 
     base: bytes
-    patches: Sequence[Blob | bytes]
+    patches: Sequence[Blob | Data]
 
     @property
     def size(self) -> int:
@@ -68,6 +67,7 @@ class Releases:
     ) -> None:
         self._db, self._channel, self._cache = database, channel, cache
         self._versions, self._wall_clock = Versions(database, channel), wall_clock
+        self._coder = Coder(database.folder)
 
     def retention(self) -> Retention:
         return self._stored_retention() or DEFAULT_RETENTION
@@ -108,40 +108,34 @@ class Releases:
         build: Callable[[TensorSet], TensorSet],
         who: str = "",
         newest_format: int = NEWEST_FORMAT,
-        copy: Callable[[TensorSet], TensorSet] | None = None,
     ) -> Entry:
-        """Store `build(previous content)` as the next version.
-
-        With `copy`, that content is only borrowed. It is copied once the previous one has been
-        let go of, so that a large release takes the room of one and not of two.
-        """
-        previous, patches = EMPTY, {}
+        """Store `build(previous content)` as the next version. Nothing may write to it again."""
+        previous = EMPTY
         with suppress(StoreError):  # damaged history must not stop new releases
             previous = (self.newest_content() or (None, EMPTY))[1]
         content = build(previous)
-        if copy:
-            if previous:
-                patches[previous.digest] = self._out_of_the_way(
-                    encode(previous, content, newest_format)
-                )
-            del previous
-            self._cache.make_room()
-            content = copy(content)
-        return self._db.write(lambda: self._add(content, who, newest_format, patches))
+        del previous  # another writer may overtake it, and it would be one copy more
+        return self._db.write(lambda: self._add(content, who, newest_format))
+
+    def stop(self) -> None:
+        """Make another thread's long call fail soon. Nothing can be coded afterwards."""
+        self._coder.stop()
 
     def reissue_above(self, version: int, who: str) -> None:
         """Repeat the newest release under the next version, unless it is above `version`."""
         newest = self.newest()
         if newest and newest.version <= version:
             content = self._db.unlocked(newest.digest, lambda: self._tensors(newest.digest))
-            self._add(content, who, COMMON_FORMAT, {})
+            self._add(content, who, COMMON_FORMAT)
 
     def keep(self, content: Content, was_stable: bool = False) -> None:
         """Store a snapshot that the history's pruning leaves alone."""
         digest = content.digest
         if self._versions.kept_with(digest) is None:
+            # Release 0.1.0 may be serving the channel, and would take another format for damage.
             snapshot = self._db.unlocked(
-                (NO_BASE, digest), lambda: encode(EMPTY, self._tensors(digest), NEWEST_FORMAT)
+                (NO_BASE, digest),
+                lambda: self._coder.encode(EMPTY, self._tensors(digest), COMMON_FORMAT),
             )
             self._blob(content.origin, "kept").write(snapshot)
         self._versions.note_kept(content, was_stable)
@@ -188,7 +182,9 @@ class Releases:
             # A snapshot is only worth encoding if it has a chance to be smaller.
             usual_bytes = next((r.snapshot_bytes for r in reversed(rows) if r.snapshot_bytes), 0)
             if not (best and best.size < 0.9 * usual_bytes):
-                snapshot = _Way(NO_BASE, [encode(EMPTY, self._tensors(digest), newest_format)])
+                snapshot = _Way(
+                    NO_BASE, [self._coder.encode(EMPTY, self._tensors(digest), newest_format)]
+                )
                 best = best if best and best.size < snapshot.size else snapshot
             return self._route(best, digest)
 
@@ -210,10 +206,10 @@ class Releases:
         try:
             # The target comes first, since it takes the place of what the cache holds.
             old, new = self._cache.get(base), self._tensors(digest)
-            patch = encode(old or self._tensors(base), new, newest_format)
+            patch = self._coder.encode(old or self._tensors(base), new, newest_format)
         except StoreError:
             return None  # the past is damaged, but a snapshot may still be possible
-        return _Way(base, [patch]) if codec.format_of(patch) <= newest_format else None
+        return _Way(base, [patch]) if _format_of(patch) <= newest_format else None
 
     def _route(self, way: _Way, digest: bytes) -> Route:
         sizes = [len(patch) for patch in way.patches]
@@ -228,29 +224,25 @@ class Releases:
                 )
 
         size = len(opening) + sum(map(len, frames)) + sum(sizes)
-        formats = [p.format if isinstance(p, Blob) else codec.format_of(p) for p in way.patches]
         data = set_aside(self._db.folder, size, parts)
-        return Route(way.base, digest, data, max([COMMON_FORMAT, *formats]))
+        return Route(way.base, digest, data, max([COMMON_FORMAT, *map(_format_of, way.patches)]))
 
-    def _out_of_the_way(self, patch: bytes) -> Data:
-        return set_aside(self._db.folder, len(patch), partial(parts_of, patch, _PART_BYTES))
-
-    def _add(
-        self, content: TensorSet, who: str, newest_format: int, patches: dict[bytes, Data]
-    ) -> Entry:
-        """`patches` are those that are encoded already, by their bases."""
+    def _add(self, content: TensorSet, who: str, newest_format: int) -> Entry:
         rows, digest = self._rows(), content.digest
         blobs: dict[str, Data] = {}
         retention = self._stored_retention() or self._inherited_retention(rows)
         if rows:
             base = rows[-1].digest
-            if patch := patches.get(base) or self._db.unlocked(
+            if patch := self._db.unlocked(
                 (base, digest), lambda: self._patch(base, content, newest_format)
             ):
                 blobs["patch"] = patch
-        if not blobs or _needs_snapshot(rows, retention):
+        least_format = least_format_of(content)
+        # Release 0.1.0 can serve the channel again from a snapshot on, if it reads all after that.
+        is_step_back = least_format <= newest_format and self._replays_beyond(rows, newest_format)
+        if not blobs or is_step_back or _needs_snapshot(rows, retention):
             blobs["snapshot"] = self._db.unlocked(
-                (NO_BASE, digest), lambda: encode(EMPTY, content, newest_format)
+                (NO_BASE, digest), lambda: self._coder.encode(EMPTY, content, newest_format)
             )
         if (largest := max(map(len, blobs.values()))) > MAX_PATCH_BYTES:
             raise EdgePulseError(
@@ -276,10 +268,20 @@ class Releases:
         )
         if (error := action_error_of(content)) is not None:
             self._versions.note_action_error(row.version, error)
-        if (least_format := least_format_of(content)) > COMMON_FORMAT:
+        if least_format > COMMON_FORMAT:
             self._versions.note_least_format(tag_of(digest), least_format)
         self._cache.put(content, row.version)
         return row.entry
+
+    def _replays_beyond(self, rows: list[_Row], newest_format: int) -> bool:
+        """Whether rebuilding the last of these rows takes a later format."""
+        for row in reversed(rows if newest_format < NEWEST_FORMAT else []):
+            kind = "snapshot" if row.snapshot_bytes else "patch"
+            if self._blob(row.version, kind).format > newest_format:
+                return True
+            if row.snapshot_bytes:
+                break
+        return False
 
     def _stored_retention(self) -> Retention | None:
         if not self._db.exists("sqlite_master WHERE name = 'retention'"):
@@ -297,9 +299,9 @@ class Releases:
         self.retain(len(rows) if is_long else None, size if is_large else None)
         return self.retention()
 
-    def _patch(self, base: bytes, content: TensorSet, newest_format: int) -> bytes | None:
+    def _patch(self, base: bytes, content: TensorSet, newest_format: int) -> Data | None:
         try:
-            return encode(self._from_history(base), content, newest_format)
+            return self._coder.encode(self._from_history(base), content, newest_format)
         except StoreError:
             return None  # a snapshot starts the history anew
 
@@ -371,11 +373,14 @@ class Releases:
 
     def _decoded(self, old: TensorSet, version: int, kind: str) -> TensorSet:
         with self._db.reading():
-            patch = self._blob(version, kind).read()
-        return decode(old, patch)
+            return self._coder.decode(old, self._blob(version, kind))
 
     def _blob(self, version: int, kind: str) -> Blob:
         return Blob(self._db, self._channel, version, kind)
+
+
+def _format_of(patch: Blob | Data) -> int:
+    return patch.format if isinstance(patch, Blob) else codec.format_of(patch[:2])
 
 
 def _needs_snapshot(rows: list[_Row], retention: Retention) -> bool:

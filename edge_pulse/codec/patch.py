@@ -4,7 +4,7 @@ import io
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import IO, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,8 @@ _MODES = 16
 _LEAST_UNCHECKED_BYTES = 16 << 20
 
 _SKETCH_BYTES = 64
+
+_File = TypeVar("_File", bound=IO[bytes])
 
 
 def encode_patch(
@@ -60,12 +62,24 @@ def encode(
     old: TensorSet, new: TensorSet, *, threads: int = 1, newest_format: int = NEWEST_FORMAT
 ) -> bytes:
     """Return the patch from `old` to `new`. The same sets always give the same bytes."""
+    # A join would hold the patch twice, and a growing buffer is copied with the GIL held.
+    # Reserved pages cost nothing until they are written.
+    out = encode_into(lambda size: io.BytesIO(bytes(size)), old, new, threads, newest_format)
+    return out.getvalue()
+
+
+def encode_into(
+    open_file: Callable[[int], _File],
+    old: TensorSet,
+    new: TensorSet,
+    threads: int,
+    newest_format: int,
+) -> _File:
+    """Write the patch to `open_file(the changed tensors' bytes)`, and return that file."""
     version = _least_format(new, newest_format)
     try:
         changed = {name for name in new if new[name].size and not new.keeps(name, old)}
-        # A join would hold the patch twice, and a growing buffer is copied with the GIL held.
-        # Reserved pages cost nothing until they are written.
-        out = io.BytesIO(bytes(sum(new[name].nbytes for name in changed)))
+        out = open_file(sum(new[name].nbytes for name in changed))
         out.write(bytes(_HEADER_BYTES) + write_directory(old, new))
         with Background(threads) as background:
             old.start_summing(background)
@@ -84,7 +98,7 @@ def encode(
     out.truncate()
     out.seek(0)
     out.write(_header(old, new, version))
-    return out.getvalue()
+    return out
 
 
 def snapshot_parts(new: TensorSet) -> Iterator[bytes]:

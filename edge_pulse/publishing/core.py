@@ -16,7 +16,9 @@ from edge_pulse.catalogue.database import Database, OpenDatabase
 from edge_pulse.catalogue.report_writer import ReportWriter, SetAside
 from edge_pulse.catalogue.room import NoRoomError
 from edge_pulse.catalogue.schema import CATALOGUE
+from edge_pulse.codec import TensorSet
 from edge_pulse.codec.dtypes import Array
+from edge_pulse.codec.threads import Background, usable_threads
 from edge_pulse.errors import StoreError
 from edge_pulse.events import emit
 from edge_pulse.keys.folders import load_publisher
@@ -26,7 +28,6 @@ from edge_pulse.protocol.publisher.jobs import Job
 from edge_pulse.protocol.publisher.plan import Entry
 from edge_pulse.protocol.publisher.roll_call import Delivery
 from edge_pulse.protocol.topics import Topics
-from edge_pulse.publishing.copies import ChangedMeanwhile, Loan, hashed_copy, is_large
 from edge_pulse.publishing.delivery import DeliveryWait
 from edge_pulse.publishing.fleet_format import fleet_format
 from edge_pulse.publishing.lease import HOLDER_MARK, open_lease
@@ -104,11 +105,7 @@ class PublisherCore:
         newest_format = fleet_format(self._folder, own.name, own.catalogue.wall_clock())
         if self.service is None and not self.lease.holder.endswith(HOLDER_MARK):
             newest_format = COMMON_FORMAT  # release 0.1.0 serves the channel, and reads no other
-        if is_large(packed):
-            with suppress(ChangedMeanwhile):
-                loan = Loan(packed)
-                return self.releases.add(loan.borrow, self._who, newest_format, loan.copy)
-        return self.releases.add(partial(hashed_copy, packed), self._who, newest_format)
+        return self.releases.add(partial(_hashed_copy, packed), self._who, newest_format)
 
     @property
     def job(self) -> Job | None:
@@ -118,6 +115,10 @@ class PublisherCore:
 
     def run(self, job: Job) -> None:
         job.run(self._routed)
+
+    def stop_jobs(self) -> None:
+        """Any thread may call this, so that `run` returns soon."""
+        self._routed.releases.stop()
 
     @property
     def needs_broker(self) -> bool:
@@ -291,3 +292,12 @@ class PublisherCore:
             emit("reports_damaged", str(error), logging.WARNING)
         except StoreError:
             pass  # devices report again to the next publisher
+
+
+def _hashed_copy(tensors: Mapping[str, Array], previous: TensorSet) -> TensorSet:
+    """The digest and the patch are both made from this, since a trainer may write at any time."""
+    content = TensorSet.copy_of(tensors, like=previous)
+    with Background(usable_threads()) as background:
+        content.start_hashing(background)
+        background.finish()
+    return content

@@ -223,6 +223,7 @@ class Publisher:
                 self._connection.close()
             for notice in () if self._has_left.is_set() else self._core.give_up():
                 emit(notice.event, notice.message, notice.level, **notice.fields)
+            self._core.stop_jobs()
             self._encoder.stop(self._has_job.set)
             self._core.close()
         for delivery in self._core.deliveries_at_close[-1:]:

@@ -1,8 +1,10 @@
 """The ways of large releases, with the sizes at which they begin scaled down."""
 
+import errno
 import os
 import shutil
-import weakref
+import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,17 +13,19 @@ from edge_pulse import EdgePulseError, Publisher, Subscriber, codec
 from edge_pulse.catalogue.catalogue import Catalogue
 from edge_pulse.catalogue.channel import Channel
 from edge_pulse.cli.main import main
+from edge_pulse.codec.wire import Stretch
 from edge_pulse.errors import NoMemoryError
 from edge_pulse.protocol.messages import join_patches, split_patches, transfer_frames
 from support.models import model, same_bits, trained
+from support.waiting import wait_until
 
 
 @pytest.fixture(autouse=True)
 def all_is_large(monkeypatch):
     monkeypatch.setattr("edge_pulse.catalogue.cache.MAX_BYTES", 100)
-    monkeypatch.setattr("edge_pulse.publishing.copies.MAX_BYTES", 100)
     monkeypatch.setattr("edge_pulse.catalogue.blobs.MAX_HELD_BYTES", 100)
     monkeypatch.setattr("edge_pulse.catalogue.blobs._PART_BYTES", 1000)
+    monkeypatch.setattr(Stretch, "BLOCK_BYTES", 300)
 
 
 def failing(error):
@@ -55,42 +59,101 @@ def test_they_arrive_and_do_not_follow_the_trainers_arrays(
         assert robot.stats.snapshots == 1
 
 
-def test_the_previous_release_is_gone_before_the_next_is_copied(fleet, no_broker, monkeypatch):
-    encode, previous, held = codec.encode, [], []
-
-    def spied(old, new, **options):
-        if old:
-            previous.append(weakref.ref(old))
-        elif previous:
-            held.append(previous[-1]() is not None)
-        return encode(old, new, **options)
-
-    with Publisher(fleet, no_broker, history=1) as publisher:  # so each has a snapshot
-        publisher.publish(weights := model())
-        monkeypatch.setattr(codec, "encode", spied)
-        publisher.publish(trained(weights))
-    assert held == [False]
-
-
-def test_tensors_that_change_during_the_call_still_give_a_whole_release(
+def test_weights_that_are_swapped_out_and_back_during_the_call_do_no_harm(
     fleet, no_broker, monkeypatch
 ):
-    encode, weights = codec.encode, model()
+    encode_into, weights = codec.encode_into, model()
 
-    def disturbed(*arguments, **options):
-        weights["layer.weight"] += 1
-        return encode(*arguments, **options)
+    def disturbed(*arguments):
+        weights["layer.weight"] *= 2
+        file = encode_into(*arguments)
+        weights["layer.weight"] /= 2
+        return file
 
     with Publisher(fleet, no_broker) as publisher:
         publisher.publish(model(seed=1))
-        monkeypatch.setattr(codec, "encode", disturbed)
+        monkeypatch.setattr(codec, "encode_into", disturbed)
         publisher.publish(weights)
-        assert same_bits(publisher.latest.weights, stored(fleet))
+        assert same_bits(publisher.latest.weights, model()) and same_bits(stored(fleet), model())
+
+
+def test_no_patch_is_ever_whole_in_memory(fleet, no_broker, monkeypatch):
+    monkeypatch.setattr("edge_pulse.catalogue.blobs._PART_BYTES", 2**15)
+    monkeypatch.setattr("edge_pulse.catalogue.releases._PART_BYTES", 2**15)
+    rng, size = np.random.default_rng(0), 200 * 2**15
+    steps = [
+        {str(n): rng.integers(2**32, size=2**13, dtype="u4") for n in range(200)} for _ in "abc"
+    ]
+    with Publisher(fleet, no_broker) as publisher:
+        first = publisher.publish(steps[0])
+        publisher.publish(steps[1])
+        tracemalloc.start()
+        try:
+            publisher.publish(steps[2])
+            assert tracemalloc.get_traced_memory()[1] < 1.3 * size
+            tracemalloc.reset_peak()
+            with Catalogue.open(fleet) as catalogue:
+                Channel(catalogue, "default").releases.route(bytes.fromhex(first.digest), 3)
+            assert tracemalloc.get_traced_memory()[1] < (1 + 3.3) * size
+        finally:
+            tracemalloc.stop()
+
+
+def test_a_disk_that_fills_under_a_patch_leaves_it_to_memory(fleet, no_broker, monkeypatch):
+    monkeypatch.setattr(codec, "encode_into", failing(OSError(errno.ENOSPC, "full")))
+    with Publisher(fleet, no_broker) as publisher:
+        publisher.publish(model())
+    assert same_bits(stored(fleet), model())
+
+
+def test_closing_does_not_wait_for_a_transfer_to_be_made(fleet, enroll, broker, monkeypatch):
+    began, was_cut_short = threading.Event(), threading.Event()
+
+    def endless(open_file, *_):
+        began.set()
+        try:
+            wait_until(lambda: not open_file(0).write(b"."))
+        except EdgePulseError:
+            was_cut_short.set()
+            raise
+
+    with Publisher(fleet, broker.url) as publisher:
+        publisher.publish(model())
+        publisher.close(timeout=0)
+    monkeypatch.setattr(codec, "encode_into", endless)
+    with Publisher(fleet, broker.url) as publisher, Subscriber(enroll("a"), broker.url):
+        assert began.wait(60)
+        publisher.close(timeout=0)
+    assert was_cut_short.is_set()
+
+
+@pytest.mark.parametrize("error", [MemoryError(), ZeroDivisionError()])
+def test_a_transfer_that_fails_is_reported_and_made_later(
+    fleet, enroll, broker, monkeypatch, caplog, error
+):
+    monkeypatch.setattr("edge_pulse.protocol.publisher.dispatch._RETRY_S", 0)
+    with Publisher(fleet, broker.url) as publisher:
+        publisher.publish(model())
+        publisher.close(timeout=0)
+    encode_into = codec.encode_into
+    monkeypatch.setattr(codec, "encode_into", failing(error))
+    with Publisher(fleet, broker.url), Subscriber(enroll("a"), broker.url) as robot:
+        wait_until(lambda: "not enough memory" in caplog.text or "ZeroDivision" in caplog.text)
+        monkeypatch.setattr(codec, "encode_into", encode_into)
+        assert robot.wait(0, 60)
+    assert ("Traceback" in caplog.text) != isinstance(error, MemoryError)
+
+
+def test_a_program_can_still_catch_a_memory_error(fleet, no_broker, monkeypatch):
+    monkeypatch.setattr(codec, "encode_into", failing(NoMemoryError()))
+    with Publisher(fleet, no_broker) as publisher, pytest.raises(MemoryError) as raised:
+        publisher.publish(model())
+    assert isinstance(raised.value, EdgePulseError)
 
 
 @pytest.mark.parametrize(
     ("step", "error"),
-    [("encode", MemoryError()), ("encode", NoMemoryError()), ("decode", NoMemoryError())],
+    [("encode_into", MemoryError()), ("encode_into", NoMemoryError()), ("decode", NoMemoryError())],
 )
 def test_a_lack_of_memory_is_one_line_and_loses_nothing(
     fleet, no_broker, tmp_path, monkeypatch, capsys, step, error

@@ -5,6 +5,7 @@ import os
 import subprocess
 import tarfile
 
+import numpy as np
 import pytest
 
 from edge_pulse_sims.processes import Child, python_code
@@ -28,6 +29,13 @@ with Publisher(*sys.argv[1:]):
     print(json.dumps({"event": "open"}), flush=True)
     time.sleep(120)
 """
+_PUBLISH = """
+import json, sys, numpy
+from edge_pulse import Publisher
+with Publisher(*sys.argv[1:3]) as publisher:
+    version = publisher.publish(dict(numpy.load(sys.argv[3]))).version
+print(json.dumps({"event": "published", "version": version}), flush=True)
+"""
 
 
 class Released:
@@ -48,6 +56,11 @@ class Released:
 
     def serve(self, fleet, url):
         return self._start(_SERVE, fleet, url)
+
+    def publish(self, fleet, url, weights):
+        np.savez(path := self._folder / "weights.npz", **weights)
+        with self._start(_PUBLISH, fleet, url, path) as trainer:
+            return trainer.wait_for("published")["version"]
 
     def _start(self, code, *arguments):
         log = self._folder / f"{len(list(self._folder.glob('*.log')))}.log"

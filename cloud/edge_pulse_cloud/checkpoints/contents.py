@@ -16,7 +16,7 @@ from edge_pulse.bundle.policy import PolicyDescription
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.codec.tensors import MAX_NAME_BYTES, MAX_TENSORS
 from edge_pulse.containers.spans import CutShortError, MalformedError
-from edge_pulse.errors import EdgePulseError
+from edge_pulse.errors import EdgePulseError, out_of_memory
 
 MAX_FILE_BYTES = 16 * 2**30
 _MAX_NAMES = 4 * MAX_TENSORS  # with room for an optimiser's
@@ -58,7 +58,7 @@ def reading(path: Path) -> Iterator[None]:
     except CutShortError:
         raise cut_short(path) from None
     except MemoryError:
-        raise EdgePulseError(f"there is not enough memory to read {path}") from None
+        raise out_of_memory(f"read {path}") from None
     except (
         ArithmeticError,
         AttributeError,
