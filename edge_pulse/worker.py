@@ -11,6 +11,16 @@ from edge_pulse.events import Repeats, emit, logger
 _RETRY_S = 2.0
 
 
+def start_thread(thread: threading.Thread) -> None:
+    try:
+        thread.start()
+    except RuntimeError as error:
+        raise EdgePulseError(
+            f"cannot run {thread.name} ({error}); free some memory, or raise this process's "
+            "limits on memory and threads"
+        ) from None
+
+
 class Worker:
     """Calls `turn` until stopped. A failed turn is reported, and never ends the updates."""
 
@@ -21,13 +31,13 @@ class Worker:
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        start_thread(self._thread)
 
     def stop(self, wake: Callable[[], None]) -> None:
         """`wake` must end whatever wait a turn is in."""
         self.stopping.set()
         wake()
-        if self._thread is not threading.current_thread():
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
     def _run(self) -> None:

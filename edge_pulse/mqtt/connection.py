@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import cycle
 from math import inf
@@ -20,6 +20,7 @@ from edge_pulse.mqtt.session import KEEPALIVE_S, SEND_WINDOW, Session
 from edge_pulse.protocol.actions import Action, Notice, Publish, Reconnect, Subscribe, Unsubscribe
 from edge_pulse.protocol.messages import MAX_MESSAGE_BYTES
 from edge_pulse.protocol.pacing import RateLimit, ReconnectBackoff
+from edge_pulse.worker import start_thread
 
 _HEADER_BYTES = 10  # the most that MQTT adds to our topic and payload
 
@@ -92,7 +93,11 @@ class Connection:
         self.problem: str | None = None  # set once every address has failed
         self.bytes_received = self.bytes_sent = 0
         self._thread = threading.Thread(target=self._run, name="edge-pulse mqtt", daemon=True)
-        self._thread.start()
+        with ExitStack() as on_failure:
+            on_failure.enter_context(self._bell)
+            on_failure.enter_context(self._bell_pull)
+            start_thread(self._thread)
+            on_failure.pop_all()
 
     @property
     def is_connected(self) -> bool:

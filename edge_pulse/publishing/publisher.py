@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from numbers import Real
 from random import SystemRandom
@@ -107,8 +107,12 @@ class Publisher:
         self._is_woken, self._has_job = threading.Event(), threading.Event()
         self._worker = Worker("edge-pulse publisher", self._turn)
         self._encoder = Worker("edge-pulse encoder", self._encode)
-        self._worker.start()
-        self._encoder.start()
+        with ExitStack() as on_failure:
+            on_failure.callback(self._core.close)  # or it would keep the lease, and never send
+            on_failure.callback(self._encoder.stop, self._has_job.set)
+            self._encoder.start()
+            self._worker.start()
+            on_failure.pop_all()
         atexit.register(self._close_at_exit)  # or a script's last release would stay on its disk
 
     def __enter__(self) -> Self:

@@ -16,6 +16,7 @@ from edge_pulse.cli.main import main
 from edge_pulse.codec.wire import Stretch
 from edge_pulse.errors import NoMemoryError
 from edge_pulse.protocol.messages import join_patches, split_patches, transfer_frames
+from edge_pulse.publishing.lease import is_served
 from support.models import model, same_bits, trained
 from support.waiting import wait_until
 
@@ -142,6 +143,25 @@ def test_a_transfer_that_fails_is_reported_and_made_later(
         monkeypatch.setattr(codec, "encode_into", encode_into)
         assert robot.wait(0, 60)
     assert ("Traceback" in caplog.text) != isinstance(error, MemoryError)
+
+
+@pytest.mark.parametrize("name", ["encoder", "publisher", "mqtt"])
+def test_no_room_for_a_thread_is_one_line(fleet, no_broker, monkeypatch, caplog, name):
+    start = threading.Thread.start
+
+    def refusing(thread):
+        if thread.name == f"edge-pulse {name}":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", refusing)
+    if name == "mqtt":
+        with Publisher(fleet, no_broker):
+            wait_until(lambda: "free some memory" in caplog.text)
+    else:
+        with pytest.raises(EdgePulseError, match="free some memory") as _keeps_its_frames:
+            Publisher(fleet, no_broker)
+    assert not is_served(fleet, "default") and "Traceback" not in caplog.text
 
 
 def test_a_program_can_still_catch_a_memory_error(fleet, no_broker, monkeypatch):

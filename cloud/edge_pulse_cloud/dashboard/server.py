@@ -23,6 +23,7 @@ from typing_extensions import Self
 
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import Repeats, emit
+from edge_pulse.worker import start_thread
 from edge_pulse_cloud.dashboard.address import DEFAULT_ADDRESS, LOOPBACK, Address, is_allowed_host
 from edge_pulse_cloud.dashboard.metrics import render_metrics
 from edge_pulse_cloud.status.model import FORMAT, ChannelStatus
@@ -139,9 +140,10 @@ class Dashboard:
             self._server.host_names.add(socket.gethostname().lower())
             message = f"the dashboard has no login; whoever reaches {wanted} can see the fleet"
             emit("dashboard_exposed", message, logging.WARNING)
-        threading.Thread(
+        thread = threading.Thread(
             target=self._server.serve_forever, args=[0.2], name="edge-pulse dashboard", daemon=True
-        ).start()
+        )
+        start_thread(thread)
 
     def __enter__(self) -> Self:
         return self
