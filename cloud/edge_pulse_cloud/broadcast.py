@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from edge_pulse.bundle.precision import Precision
+from edge_pulse.bundle.torch_modules import as_tensor, overflows
 from edge_pulse.codec import EMPTY, TensorSet, decode, encode
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.codec.threads import usable_threads
@@ -190,15 +189,10 @@ def _fitted(given: TensorSet, targets: Mapping[str, Tensor]) -> dict[str, Tensor
 
 
 def _converted(name: str, array: Array, dtype: torch.dtype) -> Tensor:
-    if array.dtype == ml_dtypes.bfloat16:
-        tensor = torch.from_numpy(array.view(np.int16).copy()).view(torch.bfloat16)
-    else:
-        tensor = torch.from_numpy(array.copy())
-    converted = tensor.to(dtype)
-    may_overflow = dtype != tensor.dtype and dtype.itemsize <= tensor.itemsize
-    if may_overflow and converted.isinf().sum() > tensor.isinf().sum():
+    tensor: Tensor = as_tensor(torch, array)
+    if overflows(torch, tensor, dtype):
         raise EdgePulseError(f"{name} has values too large for {dtype}; use a wider dtype")
-    return converted
+    return tensor.to(dtype, copy=True)  # A module's hooks may keep it, and write to it.
 
 
 def _write(staged: Mapping[str, Tensor], weights: nn.Module | Mapping[str, Tensor]) -> None:

@@ -47,12 +47,16 @@ def load_into(module: Any, release: Release, *, strict: bool = True) -> None:
             "or pass strict=False if only some tensors are meant to match"
         )
     # Whatever can fail comes first. No tensor is copied on the way, so memory cannot run out.
-    sources = {name: _as_tensor(torch, given[name]) for name in shared}
+    sources = {name: as_tensor(torch, given[name]) for name in shared}
     for name, source in sources.items():
-        if _overflows(torch, source, targets[name].dtype):
+        dtype = targets[name].dtype
+        source.reshape(-1)[:1].to(dtype)  # raises if torch lacks this conversion
+        # Beyond bfloat16's range lie only stand-ins for infinity, such as a mask's.
+        is_narrow = dtype.itemsize <= 2 and dtype != torch.bfloat16
+        if is_narrow and overflows(torch, source, dtype):
             raise EdgePulseError(
-                f"{name} of version {release.version} has values too large for "
-                f"{targets[name].dtype}; keep that tensor in a wider dtype"
+                f"{name} of version {release.version} has values too large for {dtype}; "
+                "keep that tensor in a wider dtype"
             )
     with torch.inference_mode():
         for name, source in sources.items():
@@ -76,25 +80,30 @@ def _require_live(torch: Any, module: Any) -> None:
             )
 
 
-def _overflows(torch: Any, source: Any, dtype: Any) -> bool:
+def overflows(torch: Any, source: Any, dtype: Any) -> bool:
     """Whether a finite value would become infinite, a NaN, or cut down to a float8's largest."""
-    if source.dtype == dtype or source.is_complex():
-        return False
-    source.reshape(-1)[:1].to(dtype)  # raises if torch lacks this conversion
-    if not dtype.is_floating_point or dtype.itemsize > 2 or dtype == torch.bfloat16:
+    if source.is_complex() or not dtype.is_floating_point or not source.numel():
         return False
     most = torch.finfo(dtype).max
+    if source.is_floating_point() and torch.finfo(source.dtype).max <= most:
+        return False
     # Values round down to it until halfway to the next power of two's step.
     limit = most + torch.finfo(dtype).eps * 2.0 ** (math.frexp(most)[1] - 2)
+    if source.is_floating_point() and source.itemsize > 1:
+        lowest, highest = source.aminmax()  # far faster, and nearly always enough
+        if -limit < lowest.item() and highest.item() < limit:
+            return False
     sizes = (block.double().abs() for block in source.reshape(-1).split(_BLOCK_VALUES))
     return any(((size >= limit) & size.isfinite()).any() for size in sizes)
 
 
-def _as_tensor(torch: Any, array: NDArray[Any]) -> Any:
+def as_tensor(torch: Any, array: NDArray[Any]) -> Any:
     """A view that is only read. torch warns of an array that says so."""
     array = np.require(array, requirements=["C", "A"])
     if array.dtype.type.__module__ != ml_dtypes.__name__:
         return torch.from_numpy(writable_view(array))
+    if not hasattr(torch, array.dtype.name):
+        raise EdgePulseError(f"torch {torch.__version__} has no {array.dtype.name}; upgrade it")
     words = writable_view(array.view(f"i{array.itemsize}"))
     return torch.from_numpy(words).view(getattr(torch, array.dtype.name))
 

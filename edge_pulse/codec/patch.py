@@ -165,6 +165,8 @@ def _decode(
         _check_base(old, version, base_check)
     try:
         return _read_result(reader, old, result_check, max_bytes, threads)
+    except NoMemoryError:
+        raise
     except PatchError:
         _check_base(old, version, base_check)
         raise
@@ -242,7 +244,8 @@ def _read_records(
             arrays[name], hashes[name] = _reinterpret(allocated.get(source), entry), hashes[source]
         else:
             arrays[name] = allocated[name] = np.empty(entry.shape, entry.layout.dtype)
-            read_blocks(reader, mode, Tensor.of(old.get(name), arrays[name]), background)
+            tensor = Tensor.of(old.base_for(name, entry.nbytes), arrays[name])
+            read_blocks(reader, mode, tensor, background)
             hashes[name] = Hashes()
     for name, entry in entries.items():
         if not entry.nbytes:

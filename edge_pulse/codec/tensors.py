@@ -181,6 +181,10 @@ class TensorSet(Mapping[str, Array]):
         self.hashes[name] = old.hashes[name] = ours if ours.full else theirs
         return True
 
+    def base_for(self, name: str, new_bytes: int) -> Array | None:
+        """Like `get`. The decoder calls it once for each new tensor, just before it fills that."""
+        return self.get(name)
+
     @cached_property
     def digest(self) -> bytes:
         """32 bytes that cover every name, dtype, shape and value."""

@@ -46,7 +46,7 @@ def write_layout(files: Sequence[SplitFile], pieces: Mapping[str, Array]) -> Arr
 
 def join_files(parts: Parts) -> dict[str, bytes]:
     """Return the files in order of name. Names and layout are checked before any is allocated."""
-    split = _read_layout(parts.layout, parts.pieces)
+    split = read_layout(parts.layout, parts.pieces)
     check_file_names([*parts.wholes, *(file.name for file in split)])
     stretches = {name: [bytes_of(array)] for name, array in parts.wholes.items()}
     stretches |= {file.name: list(_stretches(file, parts.pieces)) for file in split}
@@ -56,7 +56,7 @@ def join_files(parts: Parts) -> dict[str, bytes]:
         raise EdgePulseError("there is no memory for the release's files") from None
 
 
-def _read_layout(layout: Array | None, pieces: Mapping[str, Array]) -> list[SplitFile]:
+def read_layout(layout: Array | None, pieces: Mapping[str, Array]) -> list[SplitFile]:
     if layout is None:
         if pieces:
             raise _damaged("it is missing")

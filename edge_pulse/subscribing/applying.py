@@ -1,25 +1,21 @@
 """Applies a run of patches, with little more memory than its first and last contents take."""
 
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable
 
 from edge_pulse import codec
 from edge_pulse.bundle.large_content import LARGE_BYTES, LargeContent
+from edge_pulse.bundle.memory import Headroom
 from edge_pulse.codec import TensorSet
 from edge_pulse.codec.dtypes import Array
-from edge_pulse.codec.wire import Buffer, Stretch
 from edge_pulse.errors import PatchError
 from edge_pulse.protocol.messages import Head
-from edge_pulse.subscribing.memory import Headroom
 from edge_pulse.subscribing.patch_lists import Patches
 
-_LEAST_SPENT_BYTES = 1024
-_SPENT = np.empty(0)
+_LEAST_SPENT_BYTES = 1024  # smaller tensors are often equal, and then sent as copies
 
 
-class SpentError(PatchError):
-    """A patch copies a tensor that was freed, so the run must be applied again without spending."""
+class SpentError(Exception):
+    """A tensor that was freed is needed, so the run must be applied again without spending."""
 
 
 def apply_all(
@@ -27,14 +23,13 @@ def apply_all(
 ) -> TensorSet:
     """Return the content that `head` names, or raise PatchError.
 
-    From the patch numbered `spend_from`, a large base is *spent*: it is left empty, and its tensors
-    are freed as their successors are made.
+    From the patch numbered `spend_from`, a large base is *spent*: it is left empty, and lets go of
+    its tensors as their successors are made. None is written to, so whoever else has one keeps it.
     """
     headroom = Headroom()
     for number, patch in enumerate(patches):
-        if isinstance(base, LargeContent):
-            base = _Base(base, headroom, spend=spend_from is not None and number >= spend_from)
-        base = codec.decode(base, _watched(patch, headroom), max_bytes=max_bytes)
+        base = _Base(base, headroom, spend=spend_from is not None and number >= spend_from)
+        base = codec.decode(base, patch, max_bytes=max_bytes)
         if base.nbytes > LARGE_BYTES:
             base = LargeContent(base)
     if base.digest != head.digest:
@@ -42,36 +37,31 @@ def apply_all(
     return base
 
 
-def _watched(patch: Stretch, headroom: Headroom) -> Stretch:
-    """New tensors take about as much memory as their part of a patch."""
+class _Base(LargeContent):
+    """Follows the decoder from tensor to tensor."""
 
-    def fetch(start: int, size: int) -> Buffer:
-        headroom.require(size)
-        return patch.read(start, size)
-
-    return Stretch(fetch, len(patch))
-
-
-class _Base(TensorSet):
-    """Follows the decoder, which calls `get` once for each tensor, as it makes the successor."""
-
-    def __init__(self, content: LargeContent, headroom: Headroom, spend: bool) -> None:
-        super().__init__({})
-        self._arrays, self.hashes = dict(content), content.hashes
-        self._headroom, self._spend = headroom, spend
-        if spend:
+    def __init__(self, content: TensorSet, headroom: Headroom, spend: bool) -> None:
+        super().__init__(content)
+        self._headroom, self._spends = headroom, False
+        self._spent: set[str] = set()
+        if spend and isinstance(content, LargeContent):
+            self._spends = True
             content.clear()
 
-    def __getitem__(self, name: str) -> Array:
-        if (array := self._arrays[name]) is _SPENT:
-            raise SpentError(f"the old tensor {name!r} was freed")
+    def base_for(self, name: str, new_bytes: int) -> Array | None:
+        self._headroom.require(new_bytes)
+        array = self.get(name)
+        if self._spends and array is not None and array.nbytes >= _LEAST_SPENT_BYTES:
+            del self._arrays[name]
+            self._spent.add(name)
         return array
 
-    def get(self, name: str, default: Any = None) -> Any:
-        if name not in self._arrays:
-            return default
-        array = self[name]
-        self._headroom.require(array.nbytes)
-        if self._spend and array.nbytes >= _LEAST_SPENT_BYTES:
-            self._arrays[name] = _SPENT
-        return array
+    def __getitem__(self, name: str) -> Array:
+        if name in self._spent:
+            raise SpentError
+        return self._arrays[name]
+
+    def _combined(self, hash_of: Callable[[str], bytes]) -> bytes:
+        if self._spent:
+            raise SpentError
+        return super()._combined(hash_of)

@@ -42,6 +42,7 @@ from edge_pulse.subscribing.telemetry import Telemetry
 from edge_pulse.trust.credentials import DeviceIdentity, TrustList
 
 _RETRY_SAVE_S = 5.0
+_RETRY_FALLBACK_S = 30.0
 _TRIES_BEFORE_TELLING = 3  # the first failures make room, which is often enough
 
 
@@ -71,7 +72,7 @@ class SubscriberCore:
         self._notices: deque[Action] = deque(maxlen=1024)
         self._store_errors, self._save_at = Repeats(), -inf
         self._room_lacked = self._postponed = 0
-        self._spool_at = -inf
+        self._spool_at = self._replace_at = -inf
         self._state = StateStore(disk, identity.fleet)
         self._wire = wire = Wire(self._state.fleet, channel, identity.signing_key, rng)
         self.store = store = ReleaseStore(disk, wire.open_head, max_bytes)
@@ -140,7 +141,8 @@ class SubscriberCore:
             return self.reporter.deadline
         save_at = inf if self._is_saved else self._save_at
         spool_at = self._spool_at if self._spool.error else inf
-        return min(save_at, spool_at, *(part.deadline for part in self._parts))
+        replace_at = self._replace_at if self.selection.needs_replacement else inf
+        return min(save_at, spool_at, replace_at, *(part.deadline for part in self._parts))
 
     def connected(self, now: float) -> None:
         for part in self._parts:
@@ -173,8 +175,12 @@ class SubscriberCore:
         self.save(now)
         self._tend_spool(now)
         self.selection.free_retired(now)
-        if self.selection.needs_replacement:
-            self.selection.replace_current()
+        if self.selection.needs_replacement and now >= self._replace_at:
+            try:
+                self.selection.replace_current()
+            except NoMemoryError as error:  # meanwhile it reports, and may get a newer release
+                self._replace_at = now + _RETRY_FALLBACK_S
+                self._tell_of_store_error(now, str(error))
             return True
         download = self.receiver.ready(now)
         if download is None:

@@ -211,8 +211,6 @@ class ReleaseStore:
                 if signed.head.bare != file.head:
                     raise MessageError("it holds another release than its name says")
                 content = apply_all(content, patches, signed.head, self._max_bytes, spend_from)
-            except SpentError:
-                raise
             except (NoMemoryError, MemoryError):  # which says nothing against the file
                 raise NoMemoryError(
                     f"there is no memory to load version {file.head.version} from {self._disk}; "

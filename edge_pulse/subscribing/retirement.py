@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from math import inf
 
-from edge_pulse.bundle.large_content import trim_heap
+from edge_pulse.bundle.memory import trim_heap
 from edge_pulse.bundle.release import Release
 
 _GRACE_S = 0.5  # by then the loop has let go of a release that it has replaced

@@ -143,7 +143,8 @@ class Selection:
         return False
 
     def replace_current(self, prefer_confirmed: bool = True) -> None:
-        """Make the best stored release current, other than the newest."""
+        """Make the best stored release current, other than the newest. Memory may run out."""
+        self._free_unused()
         decisions, newest = self.decisions, self._store.held_head
         older = [h for h in self._store.heads() if h != newest and not self._is_rejected(h)]
         unchecked = [head for head in older if head.order > decisions.passed_over]
@@ -151,9 +152,7 @@ class Selection:
         if prefer_confirmed:
             wishes.insert(0, decisions.confirmed or self._fallback_on_disk)
         for head in dict.fromkeys([*wishes, *older[:_MOST_FALLBACKS_TRIED]]):
-            stored = self._store.load(head) if head in older else None
-            checked = self._check(stored) if stored else None
-            if isinstance(checked, Ready) and self._select(checked):
+            if head in older and self._select_stored(head):
                 self._note_choice()
                 return
         self.needs_replacement = False
@@ -202,6 +201,16 @@ class Selection:
         fields = {"version": head.version, "reason": reason}
         self._tell(Notice("rejected", f"rejected version {head.version}: {reason}", fields=fields))
 
+    def _select_stored(self, head: Head) -> bool:
+        stored = self._store.load(head)
+        checked = self._check(stored) if stored else None
+        return isinstance(checked, Ready) and self._select(checked)
+
+    def _free_unused(self) -> None:
+        self.free_retired(inf)
+        if not self.uses(self._store.held_head):
+            self._store.free_held()
+
     def _check(self, stored: Stored) -> Ready | str:
         """Return the prepared release, or else the reason to reject it."""
         head = stored.signed.head.bare
@@ -211,6 +220,7 @@ class Selection:
                 prepared = self._prepared(self._prepare, head, release)
                 release = dataclasses.replace(release, prepared=prepared)
         except MemoryError:
+            self._free_unused()
             return (
                 "there is no memory to prepare it; free some or raise this process's limit and "
                 "restart it, or publish a smaller release"

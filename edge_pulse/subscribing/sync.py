@@ -140,7 +140,7 @@ class Sync:
             self._tell(Notice("apply_failed", message, fields={"version": head.version}))
         if not is_hopeful:
             self._on_given_up(head, message)
-        elif not is_expected:
+        elif not is_expected or isinstance(error, DamageError):
             self._on_trouble(head.version, message)
 
     def _count(self, download: Download) -> None:

@@ -11,17 +11,20 @@ import pytest
 from safetensors.numpy import save
 
 from edge_pulse import codec
+from edge_pulse.bundle import memory
+from edge_pulse.bundle.large_content import LargeContent
 from edge_pulse.bundle.release import pack, unpack
 from edge_pulse.codec import EMPTY, TensorSet
 from edge_pulse.codec.wire import Reader, Stretch
 from edge_pulse.disk import FolderDisk
-from edge_pulse.errors import MessageError, PatchError
+from edge_pulse.errors import MessageError, NoMemoryError, PatchError
 from edge_pulse.protocol import download
 from edge_pulse.protocol.messages import NO_BASE, Head, SignedHead, Transfer, join_patches
-from edge_pulse.subscribing import applying, memory, selection, spool
+from edge_pulse.subscribing import applying, selection, spool
 from edge_pulse.subscribing.patch_lists import read_transfer
 from edge_pulse.subscribing.release_store import ReleaseStore, Stored
 from edge_pulse_sims.link_profiles import PROFILES
+from edge_pulse_sims.simulator.chaos import run_seed
 from edge_pulse_sims.simulator.disk import SimulatedDisk
 from edge_pulse_sims.simulator.workload import Training
 from edge_pulse_sims.simulator.world import World
@@ -90,11 +93,12 @@ def test_a_download_outlives_a_revocation_and_then_a_kill(world):
 @pytest.mark.parametrize("harm", ["rot", "remove"])
 def test_a_download_that_the_disk_damages_is_fetched_again(world, monkeypatch, harm):
     said = []
-    monkeypatch.setattr(world.referee, "noticed", lambda _, notice: said.append(notice.message))
+    monkeypatch.setattr(world.referee, "noticed", lambda who, n: said.append((who, n.message)))
     device, _ = midway(world)
     getattr(device.disk, harm)("download")
     world.converge()
-    assert sum(message.endswith("fetching it again") for message in said) == 1
+    told = sorted(who for who, message in said if "fetching it again" in message)
+    assert told == ["publisher-1", "robot-1"]
 
 
 def test_a_download_pauses_on_a_full_disk_and_costs_no_more(world):
@@ -111,11 +115,11 @@ def test_a_download_pauses_on_a_full_disk_and_costs_no_more(world):
 
 
 def test_without_memory_a_device_keeps_its_release_and_takes_a_smaller_one(world, monkeypatch):
-    device, training, tries = world.add_device(WIFI), Training(0, 50_000, 1), []
+    device, training, tries = world.add_device(WIFI), Training(0, 50_000, 1), set()
     world.publisher.publish(training.update())
     world.converge()
     monkeypatch.setattr(memory, "_LOOK_EVERY_BYTES", 100_000)
-    monkeypatch.setattr(memory, "free_bytes", lambda: tries.append(world.clock.now) or 0)
+    monkeypatch.setattr(memory, "free_bytes", lambda: tries.add(world.clock.now) or 0)
     world.publisher.publish(Training(1, 50_000, 1).update())
     world.clock.run(10)
     before = device.link.bytes_down
@@ -123,8 +127,58 @@ def test_without_memory_a_device_keeps_its_release_and_takes_a_smaller_one(world
     assert device.current.version == 1 and len(tries) < 13
     assert device.link.bytes_down - before < 20_000
     assert "no memory for version 2" in world.notices("store_error")[0].message
+    assert "no memory for version 2" in world.notices("device_rejected")[0].message
     world.publisher.publish({"small": np.ones(1000)})
     assert world.converge() < 10
+
+
+def test_a_fallback_that_does_not_fit_stops_no_later_release(world, monkeypatch):
+    device, training = world.add_device(WIFI), Training(0, 50_000, 1)
+    chosen = device.core.selection
+    for version in (1, 2, 3):
+        world.publisher.publish(training.update())
+        world.converge()
+        release = chosen.take()
+        if version == 1:
+            chosen.confirm(release)
+    monkeypatch.setattr(memory, "_LOOK_EVERY_BYTES", 100_000)
+    monkeypatch.setattr(memory, "free_bytes", lambda: 0)
+    chosen.reject(release, "it fell")
+    world.clock.run(100)
+    assert chosen.current is None
+    assert "no memory to load version 1" in world.notices("store_error")[0].message
+    assert "it fell" in world.notices("device_rejected")[0].message
+    world.publisher.publish({"small": np.ones(1000)})
+    assert world.converge() < 10
+
+
+def test_a_release_that_failed_its_check_makes_room_for_the_fallback(world, monkeypatch):
+    device, training, seen = world.add_device(WIFI), Training(0, 50_000, 1), []
+    chosen, store, device.rejects = device.core.selection, device.core.store, (3).__eq__
+    for version in (1, 2, 3):
+        world.publisher.publish(training.update())
+        world.converge()
+        chosen.take()
+        if version == 1:
+            chosen.confirm(chosen.current.release)
+    third, load = weakref.ref(store.held.content["w/weight"]), store.load
+    monkeypatch.setattr(store, "load", lambda head: seen.append(third()) or load(head))
+    chosen.reject(chosen.current.release, "it fell")
+    device.core.install(world.clock.now)
+    assert chosen.take().version == 1 and seen == [None]
+    world.publisher.publish(training.update())
+    world.converge()
+    assert device.core.sync.snapshots == 1
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_large_releases_keep_every_promise_under_faults(monkeypatch, seed):
+    monkeypatch.setattr(download, "MAX_HELD_BYTES", 1000)
+    monkeypatch.setattr(spool, "_BATCH_BYTES", 600)
+    monkeypatch.setattr(Stretch, "BLOCK_BYTES", 300)
+    for module in (applying, selection):
+        monkeypatch.setattr(module, "LARGE_BYTES", 100)
+    assert run_seed(seed).violation is None
 
 
 def test_only_two_large_releases_are_in_memory_and_the_fallback_comes_from_disk(world):
@@ -192,6 +246,44 @@ def test_a_chain_boots_although_a_patch_copies_a_tensor_that_it_also_changes(tmp
     stored(FolderDisk(tmp_path), [first, lagging])
     store, _ = opened(FolderDisk(tmp_path))
     assert store.held.content == lagging and not store.damage
+
+
+def applied(base, new, **options):
+    patch = Stretch.of(codec.encode(base, new))
+    return applying.apply_all(base, [patch], Head(1, 1, new.digest), 2**30, **options)
+
+
+def test_a_copy_of_a_spent_tensor_is_not_taken_for_damage():
+    first, second = contents(2, tensors=3)
+    base = LargeContent(first)
+    assert base.checksum  # as after a patch that failed
+    with pytest.raises(applying.SpentError):
+        applied(base, TensorSet({**second, "w/02": first["w/00"]}), spend_from=0)
+
+
+def test_spending_leaves_the_tensors_that_a_program_holds():
+    first, second = contents(2)
+    base = applied(EMPTY, first)
+    release = unpack(1, base)
+    assert applied(base, second, spend_from=0) == second and not base
+    assert TensorSet(pack(release.weights, {}, {})) == first
+    assert not any(each.flags.writeable for each in release.weights.values())
+
+
+def test_memory_is_asked_for_what_is_made_and_not_for_what_is_shared(monkeypatch):
+    frozen = np.zeros(1_000_000)
+    first, second = (TensorSet({**each, "w/frozen": frozen}) for each in contents(2, tensors=1))
+    base, file = applied(EMPTY, first), {"model.safetensors": save({"frozen": frozen})}
+    parts = applied(EMPTY, TensorSet(pack({}, file, {})))
+    monkeypatch.setattr(memory, "_LOOK_EVERY_BYTES", 1)
+    monkeypatch.setattr(memory, "free_bytes", lambda: memory._RESERVE_BYTES + 1_000_000)
+    assert applied(base, second) == second
+    with pytest.raises(NoMemoryError):
+        applied(EMPTY, first)  # whose zeros take almost none of the patch
+    with pytest.raises(NoMemoryError):
+        applied(base, TensorSet({**second, "w/more": frozen + 1}), spend_from=0)
+    with pytest.raises(MemoryError):
+        unpack(1, parts)
 
 
 def test_a_patch_that_fails_midway_leaves_the_release_before_it(tmp_path):

@@ -101,6 +101,19 @@ def check_rounding_from_another_source_with_a_wrapper():
     assert torch.equal(model[0].weight, original if RANK else original.bfloat16().float())
 
 
+def check_float8_arrives_and_does_not_overflow():
+    values = torch.tensor([0.5, -3, 224])
+    for kind in (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz):
+        sync, wide = WeightBroadcast(), torch.float32 if RANK else kind
+        for scale in (1, 0.5):
+            own = values * (0 if RANK else scale)
+            weights = {"same": own.to(kind), "wider": own.to(wide)}
+            sync(weights)
+            assert all(torch.equal(each.float(), values * scale) for each in weights.values())
+        with pytest.raises(EdgePulseError, match="rank 1: w has values too large"):
+            sync({"w": values.to(kind) if RANK else values * 1000})
+
+
 def check_gradients_are_averaged_and_drift_is_mended():
     ranks, model = Ranks(RANK, 2), network()
     for index, parameter in enumerate(model.parameters()):

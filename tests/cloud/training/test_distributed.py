@@ -24,10 +24,10 @@ TOY = "support.toy_tasks:Target-v0"
 
 @contextmanager
 def python_module(*arguments, stderr=None):
-    tests = str(ROOT / "tests")
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     with subprocess.Popen(
         [sys.executable, "-m", *map(str, arguments)],
-        env=os.environ | {"PYTHONPATH": tests, "GLOO_SOCKET_IFNAME": "lo"},
+        env=os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"},
         stdout=subprocess.PIPE,
         stderr=stderr,
         text=True,
@@ -87,7 +87,7 @@ def test_the_broadcast_and_the_learner_between_two_ranks(tmp_path):
         output = ranks.communicate()[0]
 
     assert ranks.returncode == 0
-    assert output.count("check_") == 2 * 6
+    assert output.count("check_") == 2 * 7
 
 
 def test_a_broadcast_needs_a_process_group():

@@ -3,6 +3,7 @@
 Linux rarely refuses memory: it kills the process once the pages are used. So this looks first.
 """
 
+import ctypes
 import mmap
 from collections.abc import Iterator
 from contextlib import suppress
@@ -30,11 +31,19 @@ class Headroom:
             return
         self._unchecked_bytes = 0
         if size + _RESERVE_BYTES > free_bytes():
-            raise MemoryError
+            trim_heap()
+            if size + _RESERVE_BYTES > free_bytes():
+                raise MemoryError
         try:  # a limit on the address space
             mmap.mmap(-1, _RESERVE_BYTES, mmap.MAP_PRIVATE).close()
         except OSError:
             raise MemoryError from None
+
+
+def trim_heap() -> None:
+    """glibc keeps freed memory for the thread that took it, which may never take any again."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_bytes(root: Path = Path("/")) -> float:
