@@ -38,6 +38,7 @@ MOST_COPIES = 3  # the old weights, the new ones, and one more
 SLACK_BYTES = 100e6  # for buffers that do not grow with the model
 _TENSOR_VALUES = 5_000_000
 _RELEASES = 4
+_HISTORY_BYTES = 2**34  # so that every release stays, and `serve` makes a patch from each
 
 
 def memory_bytes(pid: int | str, field: str) -> int:
@@ -47,7 +48,7 @@ def memory_bytes(pid: int | str, field: str) -> int:
 def train(fleet: str, url: str, parameters: int, share: float) -> None:
     """Each release moves `share` of the weights by up to three steps of their precision."""
     rng, digests, times = np.random.default_rng(0), [], []
-    with Publisher(fleet, url) as publisher:
+    with Publisher(fleet, url, history_bytes=_HISTORY_BYTES) as publisher:
         idle_bytes = memory_bytes("self", "VmRSS")
         values = (0.02 * rng.standard_normal(_TENSOR_VALUES, "f4")).astype(ml_dtypes.bfloat16)
         weights = {f"w{n}": np.roll(values, n) for n in range(parameters // _TENSOR_VALUES)}

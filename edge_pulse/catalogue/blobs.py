@@ -55,6 +55,8 @@ class Blob:
             offset = self._starts[index]
             pieces.append(self._last_read[1][start - offset : stop - offset])
             start = self._starts[index + 1]
+        if stop == len(self):
+            self._last_read = -1, b""  # or a run of patches would hold a part of each
         return b"".join(pieces)
 
     def write(self, data: Data) -> None:

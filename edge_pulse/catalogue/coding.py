@@ -1,12 +1,15 @@
 """The codec as the catalogue uses it. A lack of memory is a MemoryError, and never damage."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from edge_pulse import codec
+from edge_pulse.bundle.large_content import LargeContent
+from edge_pulse.bundle.memory import Headroom
+from edge_pulse.bundle.spending import Base, SpentError
 from edge_pulse.catalogue import cache
 from edge_pulse.catalogue.blobs import Blob, HeldFile, has_ample_room, nameless_file
 from edge_pulse.codec import TensorSet
@@ -50,7 +53,21 @@ class Coder:
         except NoMemoryError as error:
             raise MemoryError(str(error)) from None
 
-    def decode(self, old: TensorSet, patch: Blob) -> TensorSet:
+    def replay(self, base: TensorSet, patches: Sequence[Blob]) -> TensorSet:
+        """The contents on the way, and the last, take the memory of one between them."""
+        with suppress(SpentError):
+            return self._replay(base, patches, spend=True)
+        return self._replay(base, patches, spend=False)
+
+    def _replay(self, content: TensorSet, patches: Sequence[Blob], spend: bool) -> TensorSet:
+        headroom = Headroom()
+        for patch in patches:
+            if content.nbytes > cache.MAX_BYTES:
+                content = LargeContent(content)
+            content = self._decode(Base(content, headroom, spend), patch)
+        return content
+
+    def _decode(self, old: TensorSet, patch: Blob) -> TensorSet:
         def fetch(start: int, size: int) -> bytes:
             self._go_on()
             return patch.read(start, size)

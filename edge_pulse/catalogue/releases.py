@@ -175,6 +175,8 @@ class Releases:
                 is_recent = any(r.digest == base for r in rows[-self.retention().releases - 1 :])
                 is_kept = is_recent or self._versions.kept_with(base)
                 best = self._direct(base, digest, newest_format) if is_kept else None
+                if not best and end is not None and end < self.retention().releases:
+                    best = self._from_before(base, rows[: end + 1], newest_format)
             else:
                 best = self._patched(rows[start : end + 1], newest_format)
                 if best and start == end - 1:
@@ -191,16 +193,24 @@ class Releases:
     def _patched(self, rows: list[_Row], newest_format: int) -> _Way | None:
         """Return the stored patches along these rows or one direct patch, whichever is smaller."""
         base, digest, steps = rows[0].digest, rows[-1].digest, rows[1:]
-        blobs = [self._blob(row.version, "patch") for row in steps]
-        is_chained = len(steps) <= MAX_PATCHES and all(row.patch_bytes for row in steps)
-        if not is_chained or any(blob.format > newest_format for blob in blobs):
+        if (chain := self._chain(base, steps, newest_format)) is None:
             return self._direct(base, digest, newest_format)
-        chain = _Way(base, blobs)
         if len(steps) > 1:
             with suppress(MemoryError):  # the stored patches need none
                 direct = self._direct(base, digest, newest_format)
                 return direct if direct is None or direct.size <= chain.size else chain
         return chain
+
+    def _from_before(self, base: bytes, rows: list[_Row], newest_format: int) -> _Way | None:
+        """The oldest row's patch outlasts its base. For a large model, that may be the only row."""
+        is_its_base = self._versions.tag_before(rows[0].version) == tag_of(base)
+        return self._chain(base, rows, newest_format) if is_its_base else None
+
+    def _chain(self, base: bytes, steps: list[_Row], newest_format: int) -> _Way | None:
+        blobs = [self._blob(row.version, "patch") for row in steps]
+        is_whole = len(steps) <= MAX_PATCHES and all(row.patch_bytes for row in steps)
+        is_usable = is_whole and all(blob.format <= newest_format for blob in blobs)
+        return _Way(base, blobs) if is_usable else None
 
     def _direct(self, base: bytes, digest: bytes, newest_format: int) -> _Way | None:
         try:
@@ -332,8 +342,8 @@ class Releases:
         if (content := self._cache.get(digest)) is not None:
             return content
         if kept := self._versions.kept_with(digest):
-            with suppress(PatchError):
-                content = self._decoded(EMPTY, kept.origin, "kept")
+            with suppress(PatchError), self._db.reading():
+                content = self._coder.replay(EMPTY, [self._blob(kept.origin, "kept")])
                 if content.digest == digest:
                     self._cache.put(content, version=0)
                     return content
@@ -351,16 +361,16 @@ class Releases:
             return self._content(rows, index)
 
     def _content(self, rows: list[_Row], index: int) -> TensorSet:
+        """Call it within the transaction that gave the rows."""
         start = index
         while (content := self._cache.get(rows[start].digest)) is None:
             if rows[start].snapshot_bytes or start == 0:
                 break
             start -= 1
+        blobs = [self._blob(rows[start].version, "snapshot")] if content is None else []
+        blobs += [self._blob(row.version, "patch") for row in rows[start + 1 : index + 1]]
         try:
-            if content is None:
-                content = self._decoded(EMPTY, rows[start].version, "snapshot")
-            for row in rows[start + 1 : index + 1]:
-                content = self._decoded(content, row.version, "patch")
+            content = self._coder.replay(content or EMPTY, blobs)
             if content.digest != rows[index].digest:
                 raise PatchError("its digest is wrong")
         except PatchError as error:
@@ -370,10 +380,6 @@ class Releases:
             ) from error
         self._cache.put(content, rows[index].version)
         return content
-
-    def _decoded(self, old: TensorSet, version: int, kind: str) -> TensorSet:
-        with self._db.reading():
-            return self._coder.decode(old, self._blob(version, kind))
 
     def _blob(self, version: int, kind: str) -> Blob:
         return Blob(self._db, self._channel, version, kind)

@@ -120,6 +120,12 @@ class Versions:
         )
         return origin
 
+    def tag_before(self, version: int) -> bytes | None:
+        """Of the last release that was published before this one, though it may not be kept."""
+        query = """SELECT tag FROM published WHERE channel = ? AND version < ?
+            ORDER BY version DESC LIMIT 1"""
+        return next(iter(self._db.column(bytes, query, self._channel, version)), None)
+
     def note_published(self, publication: Publication) -> None:
         channel, too_old = self._channel, publication.version - MAX_PUBLISHED_ENTRIES
         self._db.run(

@@ -8,6 +8,7 @@ from math import inf
 from pathlib import Path
 from random import Random
 
+from edge_pulse.bundle.memory import Headroom
 from edge_pulse.catalogue.audit import operator
 from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.catalogue import Catalogue
@@ -18,6 +19,7 @@ from edge_pulse.catalogue.room import NoRoomError
 from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.codec import TensorSet
 from edge_pulse.codec.dtypes import Array
+from edge_pulse.codec.tensors import Given
 from edge_pulse.codec.threads import Background, usable_threads
 from edge_pulse.errors import StoreError
 from edge_pulse.events import emit
@@ -294,9 +296,22 @@ class PublisherCore:
             pass  # devices report again to the next publisher
 
 
+class _Watched(dict[str, Array]):
+    """Looks for memory as each tensor is about to be copied, since Linux would kill instead."""
+
+    def __init__(self, tensors: Mapping[str, Array]) -> None:
+        super().__init__(tensors)
+        self._headroom = Headroom()
+
+    def __getitem__(self, name: str) -> Array:
+        array = super().__getitem__(name)
+        self._headroom.require(0 if isinstance(array, Given) else array.nbytes)
+        return array
+
+
 def _hashed_copy(tensors: Mapping[str, Array], previous: TensorSet) -> TensorSet:
     """The digest and the patch are both made from this, since a trainer may write at any time."""
-    content = TensorSet.copy_of(tensors, like=previous)
+    content = TensorSet.copy_of(_Watched(tensors), like=previous)
     with Background(usable_threads()) as background:
         content.start_hashing(background)
         background.finish()

@@ -13,11 +13,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from edge_pulse.bundle.large_content import LargeContent
+from edge_pulse.bundle.spending import SpentError
 from edge_pulse.codec import EMPTY, TensorSet, snapshot_parts
 from edge_pulse.disk import Disk, is_full
 from edge_pulse.errors import DamageError, MessageError, NoMemoryError, PatchError, StoreError
 from edge_pulse.protocol.messages import Head, SignedHead
-from edge_pulse.subscribing.applying import SpentError, apply_all
+from edge_pulse.subscribing.applying import apply_all
 from edge_pulse.subscribing.patch_lists import Patches, read_release, write_release
 from edge_pulse.subscribing.records import HEADER_BYTES, file_of, large_record
 

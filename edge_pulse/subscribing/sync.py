@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import NamedTuple
 
+from edge_pulse.bundle.spending import SpentError
 from edge_pulse.codec import EMPTY, TensorSet
 from edge_pulse.errors import (
     DamageError,
@@ -20,7 +21,7 @@ from edge_pulse.protocol.actions import Notice
 from edge_pulse.protocol.device.receiver import FROM_STORE, Receiver
 from edge_pulse.protocol.download import Download
 from edge_pulse.protocol.messages import NO_BASE, Head
-from edge_pulse.subscribing.applying import SpentError, apply_all
+from edge_pulse.subscribing.applying import apply_all
 from edge_pulse.subscribing.patch_lists import Patches, read_transfer
 from edge_pulse.subscribing.release_store import ReleaseStore, Stored
 from edge_pulse.subscribing.spool import Spool

@@ -95,9 +95,39 @@ def test_no_patch_is_ever_whole_in_memory(fleet, no_broker, monkeypatch):
             tracemalloc.reset_peak()
             with Catalogue.open(fleet) as catalogue:
                 Channel(catalogue, "default").releases.route(bytes.fromhex(first.digest), 3)
-            assert tracemalloc.get_traced_memory()[1] < (1 + 3.3) * size
+            assert tracemalloc.get_traced_memory()[1] < (1 + 2.4) * size
         finally:
             tracemalloc.stop()
+
+
+def test_a_history_in_which_tensors_trade_names_is_replayed(fleet, no_broker):
+    a, b = (model(seed=seed)["layer.weight"] for seed in (1, 2))
+    with Publisher(fleet, no_broker) as publisher:
+        publisher.publish({"a": a, "b": b})
+        publisher.publish({"a": a + 1, "b": a})
+    assert same_bits(stored(fleet), {"a": a + 1, "b": a})
+
+
+def test_a_robot_one_release_behind_gets_a_patch_though_the_history_holds_one_snapshot(
+    fleet, enroll, broker
+):
+    weights = model()
+    with (
+        Publisher(fleet, broker.url, history_bytes=5000) as publisher,
+        Subscriber(enroll("a"), broker.url) as robot,
+    ):
+        for version in range(1, 6):
+            publisher.publish(weights := trained(weights, share=1))
+            assert same_bits(robot.wait(version - 1, 60).weights, weights)
+        assert robot.stats.snapshots == 1
+
+
+def test_a_containers_limit_is_told_before_linux_would_kill(fleet, no_broker, monkeypatch):
+    monkeypatch.setattr("edge_pulse.bundle.memory.free_bytes", lambda: 2**20)
+    with Publisher(fleet, no_broker) as publisher:
+        with pytest.raises(EdgePulseError, match="not enough memory"):
+            publisher.publish({"w": np.zeros(2**22)})
+        assert publisher.latest is None
 
 
 def test_a_disk_that_fills_under_a_patch_leaves_it_to_memory(fleet, no_broker, monkeypatch):

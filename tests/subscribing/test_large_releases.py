@@ -14,6 +14,7 @@ from edge_pulse import codec
 from edge_pulse.bundle import memory
 from edge_pulse.bundle.large_content import LargeContent
 from edge_pulse.bundle.release import pack, unpack
+from edge_pulse.bundle.spending import SpentError
 from edge_pulse.codec import EMPTY, TensorSet
 from edge_pulse.codec.wire import Reader, Stretch
 from edge_pulse.disk import FolderDisk
@@ -257,7 +258,7 @@ def test_a_copy_of_a_spent_tensor_is_not_taken_for_damage():
     first, second = contents(2, tensors=3)
     base = LargeContent(first)
     assert base.checksum  # as after a patch that failed
-    with pytest.raises(applying.SpentError):
+    with pytest.raises(SpentError):
         applied(base, TensorSet({**second, "w/02": first["w/00"]}), spend_from=0)
 
 

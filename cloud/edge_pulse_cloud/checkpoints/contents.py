@@ -12,6 +12,7 @@ from pathlib import Path
 from tokenize import TokenError
 from typing import Any
 
+from edge_pulse.bundle.memory import Headroom
 from edge_pulse.bundle.policy import PolicyDescription
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.codec.tensors import MAX_NAME_BYTES, MAX_TENSORS
@@ -95,7 +96,7 @@ class Tensors(Mapping[str, Array]):
         self._path = path
         self.file_bytes = path.stat().st_size
         self._loaded: dict[str, Array] = {}
-        self._loaded_bytes = 0
+        self._loaded_bytes, self._headroom = 0, Headroom()
         self._loaders: dict[str, Loader] = {}
         self._stored_names: dict[str, str] = {}
         self.roles: dict[str, str] = {}  # in training, where the file's structure shows it
@@ -138,6 +139,7 @@ class Tensors(Mapping[str, Array]):
                 f"with {name!r}, the tensors of {self._path} expand to {self._loaded_bytes} bytes, "
                 "far more than it holds; leave the repeats out with --exclude"
             )
+        self._headroom.require(array.nbytes)  # for the next, or for its copy
         self._loaded[name] = array
         return array
 
