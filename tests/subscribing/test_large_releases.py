@@ -119,9 +119,9 @@ def test_without_memory_a_device_keeps_its_release_and_takes_a_smaller_one(world
     device, training, tries = world.add_device(WIFI), Training(0, 50_000, 1), set()
     world.publisher.publish(training.update())
     world.converge()
+    world.publisher.publish(Training(1, 50_000, 1).update())
     monkeypatch.setattr(memory, "_LOOK_EVERY_BYTES", 100_000)
     monkeypatch.setattr(memory, "free_bytes", lambda: tries.add(world.clock.now) or 0)
-    world.publisher.publish(Training(1, 50_000, 1).update())
     world.clock.run(10)
     before = device.link.bytes_down
     world.clock.run(1000)
