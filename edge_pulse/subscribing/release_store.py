@@ -13,11 +13,12 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from edge_pulse.bundle.large_content import LargeContent
+from edge_pulse.bundle.spending import SpentError
 from edge_pulse.codec import EMPTY, TensorSet, snapshot_parts
 from edge_pulse.disk import Disk, is_full
 from edge_pulse.errors import DamageError, MessageError, NoMemoryError, PatchError, StoreError
 from edge_pulse.protocol.messages import Head, SignedHead
-from edge_pulse.subscribing.applying import SpentError, apply_all
+from edge_pulse.subscribing.applying import apply_all
 from edge_pulse.subscribing.patch_lists import Patches, read_release, write_release
 from edge_pulse.subscribing.records import HEADER_BYTES, file_of, large_record
 
@@ -211,8 +212,6 @@ class ReleaseStore:
                 if signed.head.bare != file.head:
                     raise MessageError("it holds another release than its name says")
                 content = apply_all(content, patches, signed.head, self._max_bytes, spend_from)
-            except SpentError:
-                raise
             except (NoMemoryError, MemoryError):  # which says nothing against the file
                 raise NoMemoryError(
                     f"there is no memory to load version {file.head.version} from {self._disk}; "

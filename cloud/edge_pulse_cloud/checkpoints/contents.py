@@ -12,11 +12,12 @@ from pathlib import Path
 from tokenize import TokenError
 from typing import Any
 
+from edge_pulse.bundle.memory import Headroom
 from edge_pulse.bundle.policy import PolicyDescription
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.codec.tensors import MAX_NAME_BYTES, MAX_TENSORS
 from edge_pulse.containers.spans import CutShortError, MalformedError
-from edge_pulse.errors import EdgePulseError
+from edge_pulse.errors import EdgePulseError, out_of_memory
 
 MAX_FILE_BYTES = 16 * 2**30
 _MAX_NAMES = 4 * MAX_TENSORS  # with room for an optimiser's
@@ -58,7 +59,7 @@ def reading(path: Path) -> Iterator[None]:
     except CutShortError:
         raise cut_short(path) from None
     except MemoryError:
-        raise EdgePulseError(f"there is not enough memory to read {path}") from None
+        raise out_of_memory(f"read {path}") from None
     except (
         ArithmeticError,
         AttributeError,
@@ -95,7 +96,7 @@ class Tensors(Mapping[str, Array]):
         self._path = path
         self.file_bytes = path.stat().st_size
         self._loaded: dict[str, Array] = {}
-        self._loaded_bytes = 0
+        self._loaded_bytes, self._headroom = 0, Headroom()
         self._loaders: dict[str, Loader] = {}
         self._stored_names: dict[str, str] = {}
         self.roles: dict[str, str] = {}  # in training, where the file's structure shows it
@@ -138,6 +139,7 @@ class Tensors(Mapping[str, Array]):
                 f"with {name!r}, the tensors of {self._path} expand to {self._loaded_bytes} bytes, "
                 "far more than it holds; leave the repeats out with --exclude"
             )
+        self._headroom.require(array.nbytes)  # for the next, or for its copy
         self._loaded[name] = array
         return array
 
