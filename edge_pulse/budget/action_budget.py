@@ -163,12 +163,9 @@ class ActionBudget:
         copies, factor = dict(before), self._price_factor
         for attempt in range(_FOLLOWING_ATTEMPTS + _ROUNDING_ATTEMPTS):
             may_follow = bool(before) and attempt < _FOLLOWING_ATTEMPTS
-            for name in trial.rounded:
-                # A layer that has stopped training is left alone for as long as the others will do.
-                if name in changed or attempt >= _FOLLOWING_ATTEMPTS - 1:
-                    old = copies.pop(name, None)
-                    if new := trial.follow(name, old if may_follow else None, factor * unit_price):
-                        copies[name] = new
+            # A layer that has stopped training is left alone for as long as the others will do.
+            names = [n for n in trial.rounded if n in changed or attempt >= _FOLLOWING_ATTEMPTS - 1]
+            trial.follow(copies, names, factor * unit_price, is_afresh=not may_follow)
             error = trial.error_of(copies)
             if error <= allowed:
                 break

@@ -16,7 +16,7 @@ from edge_pulse.budget.layers import Layer
 
 # Errors that cancel on the samples, to first order, must not grow without limit: they stop
 # cancelling when the policy or its states move. This share of the mean is added to each diagonal.
-_DAMPING = 0.3
+_DAMPING = 0.5
 _NEW_SHARE = 0.3
 _LEAST_TOTAL, _MOST_TOTAL = 1e-30, 1e30
 
@@ -56,10 +56,7 @@ def measure(
         for name, layer in layers.items():
             if gradients.keys().isdisjoint(layer.tensors):
                 continue
-            gradient = layer.joined(
-                gradients.pop(key).to_dense() if key in gradients else torch.zeros_like(tensor)
-                for key, tensor in layer.tensors.items()
-            ).nan_to_num(0, 0, 0)
+            gradient = layer.gradient_in(gradients)
             if name in whole:
                 kept[name].append(gradient)
             rows, columns = sums.get(name, (0, 0))

@@ -14,12 +14,17 @@ from edge_pulse.budget.samples import Inputs
 
 
 def probe(
-    runner: Runner, tensors: dict[str, Tensor], batches: Iterator[Inputs], random: torch.Generator
+    runner: Runner,
+    tensors: dict[str, Tensor],
+    batches: Iterator[Inputs],
+    random: torch.Generator,
+    copy: dict[str, Tensor] | None = None,
 ) -> Generator[dict[str, Tensor], None, None]:
     """For each batch, yield the gradients that exist of its actions' sum, under random signs.
 
     The square of a gradient along any change of the tensors is, on average, the mean squared
-    action error that the change causes.
+    action error that the change causes. Given a `copy` of any of the policy's tensors, its action
+    errors take the signs' place, and the gradients are those of half their mean square.
     """
     buffers = {
         name: tensor.detach().clone().requires_grad_()
@@ -36,14 +41,17 @@ def probe(
                 hooks.clear()
         for batch in batches:
             seed = int(torch.randint(2**31, (), generator=random))
+            copied = None if copy is None else runner.act(batch, copy, seed)
             with torch.enable_grad(), _Recording():
                 actions = runner.act(batch, buffers, seed)
             if not actions.requires_grad:
                 return
-            signs = torch.randint(2, actions.shape, generator=random).to(actions) * 2 - 1
-            found = torch.autograd.grad(
-                actions, list(leaves.values()), signs / actions.numel() ** 0.5, allow_unused=True
-            )
+            if copied is None:
+                signs = torch.randint(2, actions.shape, generator=random).to(actions) * 2 - 1
+                factors = signs / actions.numel() ** 0.5
+            else:
+                factors = (copied - actions.detach()) / actions.numel()
+            found = torch.autograd.grad(actions, list(leaves.values()), factors, allow_unused=True)
             yield {name: g for name, g in zip(leaves, found, strict=True) if g is not None}
 
 

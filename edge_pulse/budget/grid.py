@@ -18,9 +18,9 @@ _FIRST_STRIDE = 8  # in steps
 _FIRST_DITHERED_STRIDE = 32  # dithering turns rounding errors into larger ones
 _MOST_INDEX = 2**22  # float32 holds no finer grid
 _LEAST_STEP = 2.0**-60
-_STRIDE_PER_PRICE = 3.2  # a move's own effect on the actions, over the root of its price
+_STRIDE_PER_PRICE = 2.7  # a move's own effect on the actions, over the root of its price
 # Longer moves save a few more bytes, but their errors stop cancelling in rare states.
-_MOST_STRIDE_PER_RMS = 0.7
+_MOST_STRIDE_PER_RMS = 1.0
 _IDLE_STRIDE_PER_RMS = 1 / 16
 _LEVEL_SLACK = 0.9  # octaves; a new stride moves every weight that the old one had moved
 _LEADING_BITS = 5
@@ -37,7 +37,11 @@ class GridCopy:
 
 
 def searched(
-    copy: GridCopy | None, target: Tensor, curvature: Curvature, price: float
+    copy: GridCopy | None,
+    target: Tensor,
+    curvature: Curvature,
+    price: float,
+    pull: Tensor | None = None,
 ) -> GridCopy | None:
     """Move `copy` after `target` by as few moves as `price` asks for, or start a new copy.
 
@@ -50,7 +54,7 @@ def searched(
     if _if_coarse(GridCopy(target, step)) is None:
         return None
     stride = step * max(round(length / step), 1)
-    moves = choose_moves((copy.values - target).cpu(), curvature, stride, price)
+    moves = choose_moves((copy.values - target).cpu(), curvature, stride, price, pull)
     return GridCopy(copy.values + stride * moves.to(target.device), step)
 
 

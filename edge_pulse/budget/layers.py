@@ -53,6 +53,13 @@ class Layer:
         columns = [part.float().reshape(self._rows, -1) for part in parts]
         return torch.cat(columns, dim=1) if len(columns) > 1 else columns[0]
 
+    def gradient_in(self, gradients: dict[str, Tensor]) -> Tensor:
+        """Take the layer's gradients out, as one like `matrix`. What is not finite counts as 0."""
+        return self.joined(
+            gradients.pop(key).to_dense() if key in gradients else torch.zeros_like(tensor)
+            for key, tensor in self.tensors.items()
+        ).nan_to_num(0, 0, 0)
+
     def split(self, matrix: Tensor) -> dict[str, Tensor]:
         """The reverse of `joined`, as copies."""
         parts = torch.split(matrix, [t.numel() // self._rows for t in self.tensors.values()], dim=1)

@@ -13,12 +13,15 @@ _PATIENCE = 0.4  # a round ends at this share of its weakest candidate's first m
 _ROUND_FIRST_BEYOND = 1.0  # steps; a weight this far off is simply rounded
 
 
-def choose_moves(error: Tensor, curvature: Curvature, step: float, price: float) -> Tensor:
+def choose_moves(
+    error: Tensor, curvature: Curvature, step: float, price: float, pull: Tensor | None = None
+) -> Tensor:
     """Return how many steps to add to each weight of a copy that is off by `error`.
 
     Every move lowers the mean squared action error by at least `price`, as `curvature` has it.
     A move need not take a weight towards its own target. One can make up for the drift of many
     weights that act alike, which is why a few hundred of them can follow an update of all weights.
+    `pull` is the slope that other layers' errors add, so that moves make up for those too.
     """
     offsets, price = error / step, price / step**2
     moves = torch.zeros_like(offsets)
@@ -26,6 +29,8 @@ def choose_moves(error: Tensor, curvature: Curvature, step: float, price: float)
         moves = -offsets.round()  # so much has changed that picking moves would save nothing
     outputs, inputs = curvature.rows, curvature.columns
     slopes = outputs @ (offsets + moves) @ inputs
+    if pull is not None:
+        slopes += pull.cpu() / step
     thresholds = (torch.outer(outputs.diagonal(), inputs.diagonal()) + price) / 2
     count = min(max(error.numel() // _WEIGHTS_PER_CANDIDATE, _LEAST_CANDIDATES), _MOST_CANDIDATES)
     for _ in range(_MOST_ROUNDS):

@@ -1,7 +1,8 @@
 """One release's measurements of a policy: what each layer matters, and the error of a copy."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import closing
 
 import torch
 from torch import Tensor
@@ -24,6 +25,9 @@ _PROBES, _PROBE_ROWS = 20, 48
 _LARGE_PROBES, _LEAST_PROBE_ROWS, _LARGE_PROBE_VALUES = 4, 4, 2**15
 _FIRST_PROBES = 2  # times as many, when there is no earlier estimate
 _HELD_OUT_ROWS, _LARGE_HELD_OUT_ROWS = 256, 32  # in one batch
+# So many of the largest searched layers also make up for the others' errors. Each costs a pass.
+_MENDING_LAYERS, _MENDING_BATCHES, _MENDING_ROWS = 3, 2, 512
+_MENDED_SHARE = 0.7  # the rest of what the samples show may be their own
 _NUDGE_PER_RMS = 1 / 64
 _NOISE_PER_RMS = 1e-5  # of the actions; a GPU need not give the same ones twice
 
@@ -39,6 +43,9 @@ class Trial:
         """`layers` are those that may be rounded, and `earlier` the last trial's curvatures."""
         self._runner, self._samples, self._layers = runner, samples, layers
         self._is_large = sum(layer.size for layer in layers.values()) > _MOST_SEARCHED_WEIGHTS
+        # New probes for new weights, even on the same observations, and yet the same in every run.
+        seed = sum(int(layer.fingerprint[:8], 16) for layer in layers.values())
+        self._random = torch.Generator().manual_seed(seed)
         self.reference = self._actions({})
         if not self.reference.isfinite().all():
             raise EdgePulseError(
@@ -59,15 +66,20 @@ class Trial:
             n for n in layers if n in self.curvatures or (n in rest and self.curvatures)
         ]
 
-    def follow(self, name: str, copy: GridCopy | None, price: float) -> GridCopy | None:
-        """Return a layer's next copy, or None if it is better sent exactly."""
-        layer, found = self._layers[name], self.curvatures.get(name)
-        if found is None:
-            return grid.idle(copy, layer.matrix)
-        way = (
-            grid.tracked if layer.is_buffer else grid.searched if found.is_whole else grid.dithered
-        )
-        return way(copy, layer.matrix, found, price)
+    def follow(
+        self, copies: dict[str, GridCopy], names: Collection[str], price: float, is_afresh: bool
+    ) -> None:
+        """Replace the copies of `names`. A layer that is better sent exactly is left without."""
+        olds = {name: copies.pop(name, None) for name in names}
+        searched = [n for n in names if n in self.curvatures and self.curvatures[n].is_whole]
+        largest = sorted(searched, key=lambda name: self._layers[name].size)[-_MENDING_LAYERS:]
+        mending = set() if self._is_large or is_afresh else set(largest)
+        for name in sorted(names, key=mending.__contains__):
+            old = None if is_afresh else olds[name]
+            del olds[name]  # a large policy has no room for two sets of copies
+            pull = self._pull_on(name, copies) if name in mending and old and copies else None
+            if new := self._followed(name, old, price, pull):
+                copies[name] = new
 
     def tensors_of(self, copies: Mapping[str, GridCopy]) -> dict[str, Tensor]:
         return {
@@ -80,6 +92,29 @@ class Trial:
         actions = self._actions(self.tensors_of(copies)) if copies else self.reference
         return float((actions - self.reference).square().mean().sqrt())
 
+    def _followed(
+        self, name: str, copy: GridCopy | None, price: float, pull: Tensor | None
+    ) -> GridCopy | None:
+        layer, found = self._layers[name], self.curvatures.get(name)
+        if found is None:
+            return grid.idle(copy, layer.matrix)
+        if found.is_whole:
+            return grid.searched(copy, layer.matrix, found, price, pull)
+        way = grid.tracked if layer.is_buffer else grid.dithered
+        return way(copy, layer.matrix, found, price)
+
+    def _pull_on(self, name: str, others: Mapping[str, GridCopy]) -> Tensor | None:
+        """The slope, along this layer's weights, of half the squared error that `others` cause."""
+        layer, copy = self._layers[name], self.tensors_of(others)
+        batches = self._samples.fitted(_MENDING_BATCHES, _MENDING_ROWS, self._random)
+        probes = gradients.probe(self._runner, layer.tensors, batches, self._random, copy)
+        try:
+            with closing(probes):
+                pulls = [layer.gradient_in(each) for each in probes]
+        except (RuntimeError, EdgePulseError):  # such as a lack of memory; it costs only bytes
+            return None
+        return _MENDED_SHARE * torch.stack(pulls).mean(0) if pulls else None
+
     def _actions(self, weights: Mapping[str, Tensor]) -> Tensor:
         batches = self._samples.held_out(_LARGE_HELD_OUT_ROWS if self._is_large else _HELD_OUT_ROWS)
         actions = [self._runner.act(batch, weights, -n) for n, batch in enumerate(batches)]
@@ -90,12 +125,10 @@ class Trial:
         if self._is_large:
             affordable = _LARGE_PROBE_VALUES // self._samples.values_per_row
             count, rows = _LARGE_PROBES, min(max(affordable, _LEAST_PROBE_ROWS), rows)
-        # New probes for new weights, even on the same observations, and yet the same in every run.
-        seed = sum(int(layer.fingerprint[:8], 16) for layer in self._layers.values())
-        random = torch.Generator().manual_seed(seed)
-        batches = self._samples.fitted(count if earlier else _FIRST_PROBES * count, rows, random)
+        count *= 1 if earlier else _FIRST_PROBES
+        batches = self._samples.fitted(count, rows, self._random)
         tensors = {k: t for layer in self._layers.values() for k, t in layer.tensors.items()}
-        probes = gradients.probe(self._runner, tensors, batches, random)
+        probes = gradients.probe(self._runner, tensors, batches, self._random)
         try:
             return curvature.measure(self._layers, self._searched(), probes, earlier)
         except (RuntimeError, EdgePulseError) as error:  # it has just run without gradients
