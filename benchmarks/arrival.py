@@ -21,8 +21,10 @@ from unittest import mock
 
 from benchmarks import rig
 from edge_pulse import Publisher, Subscriber, codec
+from edge_pulse.catalogue.coding import Coder
 from edge_pulse.codec import TensorSet
 from edge_pulse.codec.wire import Stretch
+from edge_pulse.protocol.publisher.plan import Data
 from edge_pulse_cloud.estimate import baselines
 from edge_pulse_cloud.estimate.baselines import Weights
 from edge_pulse_sims.bench import language_model, timing
@@ -65,11 +67,11 @@ class Rig:
     def __init__(self, stack: ExitStack, pair: list[Weights]) -> None:
         self._rivals, self._format, self._pair = rivals(), OURS, pair
         self._numbers = itertools.count(1_000_000)
-        enter, encode, decode = stack.enter_context, codec.encode, codec.decode
+        enter, encode, decode = stack.enter_context, Coder.encode, codec.decode
 
-        def any_encode(old: TensorSet, new: TensorSet, **options: int) -> bytes:
+        def any_encode(coder: Coder, old: TensorSet, new: TensorSet, newest_format: int) -> Data:
             if self._format == OURS or not old:
-                return encode(old, new, **options)
+                return encode(coder, old, new, newest_format)
             return RIVAL_MARK + self._rivals[self._format][0](old, new)
 
         def any_decode(old: TensorSet, patch: Stretch, **options: int) -> TensorSet:
@@ -78,7 +80,8 @@ class Rig:
             body = bytes(patch.read(len(RIVAL_MARK), len(patch)))
             return TensorSet(self._rivals[self._format][1](old, body))
 
-        enter(mock.patch.multiple(codec, encode=any_encode, decode=any_decode))
+        enter(mock.patch.object(Coder, "encode", any_encode))
+        enter(mock.patch.object(codec, "decode", any_decode))
         site, broker = enter(new_site()), enter(LocalBroker("mosquitto"))
         self._link = enter(FaultyLink("127.0.0.1", broker.port, CLEAR))
         self._publisher = enter(Publisher(site.fleet, broker.url))
