@@ -117,9 +117,13 @@ def fingerprint_of(path: Path) -> str:
     return digest.hexdigest()
 
 
-def peak_bytes(child: Child) -> int:
+def memory_bytes(child: Child, field: str) -> int:
     status = Path(f"/proc/{child.process.pid}/status").read_text()
-    return 1024 * int(status.split("VmHWM:")[1].split()[0])
+    return 1024 * int(status.split(f"{field}:")[1].split()[0])
+
+
+def peak_bytes(child: Child) -> int:
+    return memory_bytes(child, "VmHWM")
 
 
 def cpu_s(child: Child) -> float:
@@ -172,14 +176,15 @@ class Run:
 
 
 def ten_updates(run: Run, model_bytes: int) -> None:
+    was_asleep = False
     for update in UPDATES.split():
         if is_asleep := update.startswith("["):
             run.link.set_down(True)
         run.publish(update.strip("[]"))
         if not is_asleep:
-            what = update if run.link.up else "caught up"
             run.link.set_down(False)
-            run.wait_for_agent(what)
+            run.wait_for_agent("caught up" if was_asleep else update)
+        was_asleep = is_asleep
     device_bytes = peak_bytes(run.agent)
     run.agent.stop()
     run.start_agent()
@@ -199,18 +204,29 @@ def ten_updates(run: Run, model_bytes: int) -> None:
     require(not over, f"over the bound: {', '.join(over)}")
 
 
-def too_little_memory(run: Run, cap_bytes: int) -> None:
+def too_little_memory(run: Run, fleet: Path, cap_bytes: int, watch_s: float) -> None:
     first, agent = run.newest, run.agent
+    used_bytes, resident_bytes = memory_bytes(agent, "VmSize"), memory_bytes(agent, "VmRSS")
+    print(f"the cap is {cap_bytes / 1e6:.0f} MB, and the device uses {used_bytes / 1e6:.0f} MB")
+    require(used_bytes < cap_bytes, "the cap is below what is in use; raise it")
     resource.prlimit(agent.process.pid, resource.RLIMIT_AS, (cap_bytes, cap_bytes))
     run.publish("sparse")
-    agent.wait_for("store_error", _PATIENCE_S)
+    agent.wait(lambda: agent.events("store_error") or agent.events("activated")[1:], _PATIENCE_S)
+    require(agent.events("store_error"), "the update fitted; lower the cap")
     before = run.link.bytes_down, cpu_s(agent)
-    time.sleep(120)
+    time.sleep(watch_s)
     print(
-        f"in the next 120 s the device took {cpu_s(agent) - before[1]:.1f} s of CPU and "
+        f"in the next {watch_s:g} s the device took {cpu_s(agent) - before[1]:.1f} s of CPU and "
         f"{run.link.bytes_down - before[0]:,} bytes, and said:"
     )
     print(*(event["message"] for event in agent.events("store_error")), sep="\n")
+    now_bytes = memory_bytes(agent, "VmRSS")
+    print(f"resident memory was {resident_bytes / 1e6:.0f} MB, and is {now_bytes / 1e6:.0f} MB")
+    rig.wait_for(
+        lambda: any("no memory" in (report.rejection or "") for report in rig.last_reports(fleet)),
+        "the cloud to hear of it",
+        poll_s=0.5,
+    )
     require(not agent.events("text"), f"it printed something else:\n{agent.log_tail()}")
     require(run.holds(first), "the device lost its release")
     run.publish("tiny")
@@ -223,6 +239,7 @@ def main() -> None:
     parser.add_argument("--tensors", type=int, default=300)
     parser.add_argument("--as-file", action="store_true", help="publish one safetensors file")
     parser.add_argument("--address-space-gib", type=float, help="cap the agent's")
+    parser.add_argument("--watch-s", type=float, default=120, help="how long to leave it capped")
     parser.add_argument("--train", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.train:
@@ -234,7 +251,7 @@ def main() -> None:
         run.publish("first")
         run.wait_for_agent("first")
         if args.address_space_gib:
-            too_little_memory(run, int(args.address_space_gib * 2**30))
+            too_little_memory(run, site.fleet, int(args.address_space_gib * 2**30), args.watch_s)
         else:
             ten_updates(run, model_bytes)
     print(f"load average {os.getloadavg()[0]:.2f}")

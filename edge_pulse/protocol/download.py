@@ -44,13 +44,17 @@ class Download:
         self.transfer, self.target = transfer, target
         self.chunks: dict[int, int | None] = {}  # those that it has, with any place on the disk
         self.held: dict[int, bytes] = {}  # those in memory
-        self.held_bytes, self.missing_bytes = 0, transfer.size
+        self.missing_bytes = transfer.size
         self.pushed_until = -inf  # until then, more is expected without asking
         self.is_doubtful = False  # if it does not apply, its chunks may be all that is wrong
 
     @property
     def is_large(self) -> bool:
         return self.transfer.size > MAX_HELD_BYTES
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self.held) * self.transfer.chunk_bytes
 
     @property
     def is_full(self) -> bool:
@@ -62,23 +66,22 @@ class Download:
 
     def add(self, index: int, data: bytes) -> None:
         self.chunks[index], self.held[index] = None, data
-        self.held_bytes += len(data)
         self.missing_bytes -= len(data)
 
     def note_place(self, index: int, place: int) -> None:
         if index not in self.chunks:
             self.missing_bytes -= len(self.transfer.span(index))
         self.chunks[index] = place
-        self.held_bytes -= len(self.held.pop(index, b""))
+        self.held.pop(index, None)
 
     def inherit(self, earlier: "Download") -> None:
         """Take the chunks of what should be the same bytes, which other keys had signed."""
         ours, theirs = self.transfer, earlier.transfer
         is_alike = replace(theirs, id=ours.id, head=ours.head) == ours
         if is_alike and earlier.target.head.digest == self.target.head.digest:
-            self.chunks, self.missing_bytes = earlier.chunks, earlier.missing_bytes
-            self.held, self.held_bytes = dict(earlier.held), earlier.held_bytes
-            self.is_doubtful = True
+            # Shared, since the disk may yet take chunks in the name of the earlier one.
+            self.chunks, self.held = earlier.chunks, earlier.held
+            self.missing_bytes, self.is_doubtful = earlier.missing_bytes, True
 
 
 @dataclass

@@ -24,7 +24,7 @@ from edge_pulse.subscribing import applying, selection, spool
 from edge_pulse.subscribing.patch_lists import read_transfer
 from edge_pulse.subscribing.release_store import ReleaseStore, Stored
 from edge_pulse_sims.link_profiles import PROFILES
-from edge_pulse_sims.simulator.chaos import run_seed
+from edge_pulse_sims.simulator import chaos
 from edge_pulse_sims.simulator.disk import SimulatedDisk
 from edge_pulse_sims.simulator.workload import Training
 from edge_pulse_sims.simulator.world import World
@@ -114,6 +114,17 @@ def test_a_download_pauses_on_a_full_disk_and_costs_no_more(world):
     assert device.link.bytes_down < 1.6 * size
 
 
+def test_a_download_that_paused_on_a_full_disk_outlives_a_change_of_keys(world):
+    device, size = midway(world, 0.1)
+    device.disk.capacity_bytes = device.disk.used_bytes + 5000
+    world.clock.run(100)
+    world.rotate_keys()
+    world.clock.run(100)
+    device.disk.capacity_bytes = inf
+    world.converge()
+    assert device.link.bytes_down < 1.6 * size
+
+
 def test_without_memory_a_device_keeps_its_release_and_takes_a_smaller_one(world, monkeypatch):
     device, training, tries = world.add_device(WIFI), Training(0, 50_000, 1), set()
     world.publisher.publish(training.update())
@@ -178,7 +189,8 @@ def test_large_releases_keep_every_promise_under_faults(monkeypatch, seed):
     monkeypatch.setattr(Stretch, "BLOCK_BYTES", 300)
     for module in (applying, selection):
         monkeypatch.setattr(module, "LARGE_BYTES", 100)
-    assert run_seed(seed).violation is None
+    monkeypatch.setattr(chaos, "Training", lambda seed, _, share: Training(seed, 1200, share))
+    assert chaos.run_seed(seed).violation is None
 
 
 def test_only_two_large_releases_are_in_memory_and_the_fallback_comes_from_disk(world):
