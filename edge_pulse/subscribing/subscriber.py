@@ -277,6 +277,7 @@ class Subscriber:
         core = self._core
         due_in_s = core.deadline - time.monotonic()
         self._connection.deliver(core, min(due_in_s, _LONGEST_WAIT_S))
+        self._rests.wait()  # freeing a large file holds the GIL
         if core.install(time.monotonic()):
             with self._changed:
                 self._changed.notify_all()
