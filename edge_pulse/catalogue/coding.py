@@ -1,14 +1,14 @@
 """The codec as the catalogue uses it. A lack of memory is a MemoryError, and never damage."""
 
 import io
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from edge_pulse import codec
 from edge_pulse.bundle.large_content import LargeContent
-from edge_pulse.bundle.memory import Headroom
+from edge_pulse.bundle.memory import Headroom, trim_heap
 from edge_pulse.bundle.spending import Base, SpentError
 from edge_pulse.catalogue import cache
 from edge_pulse.catalogue.blobs import Blob, HeldFile, has_ample_room, nameless_file
@@ -27,6 +27,17 @@ def least_format_of(content: TensorSet) -> int:
     """The oldest patch format that can carry it."""
     has_float8 = any(array.dtype in FLOAT8 for array in content.values())
     return MOVES_FORMAT if has_float8 else codec.OLDEST_FORMAT
+
+
+@contextmanager
+def heap_trimmed(size_bytes: int) -> Iterator[None]:
+    """Around a large copy on one thread, since another cannot reuse what that thread has freed."""
+    trim = trim_heap if size_bytes > cache.MAX_BYTES else lambda: None
+    trim()
+    try:
+        yield
+    finally:
+        trim()
 
 
 class Coder:

@@ -8,7 +8,7 @@ from edge_pulse import codec
 from edge_pulse.bundle.release import action_error_of
 from edge_pulse.catalogue.blobs import Blob, set_aside
 from edge_pulse.catalogue.cache import ContentCache
-from edge_pulse.catalogue.coding import ANY_SIZE, Coder, least_format_of
+from edge_pulse.catalogue.coding import ANY_SIZE, Coder, heap_trimmed, least_format_of
 from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.schema import ADD_RETENTION
 from edge_pulse.catalogue.versions import Content, Publication, Versions
@@ -216,7 +216,8 @@ class Releases:
         try:
             # The target comes first, since it takes the place of what the cache holds.
             old, new = self._cache.get(base), self._tensors(digest)
-            patch = self._coder.encode(old or self._tensors(base), new, newest_format)
+            with heap_trimmed(new.nbytes):
+                patch = self._coder.encode(old or self._tensors(base), new, newest_format)
         except StoreError:
             return None  # the past is damaged, but a snapshot may still be possible
         return _Way(base, [patch]) if _format_of(patch) <= newest_format else None
