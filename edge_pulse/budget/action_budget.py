@@ -165,8 +165,7 @@ class ActionBudget:
             may_follow = bool(before) and attempt < _FOLLOWING_ATTEMPTS
             # A layer that has stopped training is left alone for as long as the others will do.
             names = [n for n in trial.rounded if n in changed or attempt >= _FOLLOWING_ATTEMPTS - 1]
-            trial.follow(copies, names, factor * unit_price, is_afresh=not may_follow)
-            error = trial.error_of(copies)
+            error = trial.follow(copies, names, factor * unit_price, not may_follow, allowed)
             if error <= allowed:
                 break
             factor *= (

@@ -18,7 +18,8 @@ _FIRST_STRIDE = 8  # in steps
 _FIRST_DITHERED_STRIDE = 32  # dithering turns rounding errors into larger ones
 _MOST_INDEX = 2**22  # float32 holds no finer grid
 _LEAST_STEP = 2.0**-60
-_STRIDE_PER_PRICE = 2.7  # a move's own effect on the actions, over the root of its price
+_STRIDE_PER_PRICE = 3.2  # a move's own effect on the actions, over the root of its price
+_SHALLOW_STRIDE_PER_PRICE = 2.7  # a policy of few layers does better with shorter moves
 # Longer moves save a few more bytes, but their errors stop cancelling in rare states.
 _MOST_STRIDE_PER_RMS = 1.0
 _IDLE_STRIDE_PER_RMS = 1 / 16
@@ -41,13 +42,15 @@ def searched(
     target: Tensor,
     curvature: Curvature,
     price: float,
-    pull: Tensor | None = None,
+    is_shallow: bool,
+    pull: Tensor | None,
 ) -> GridCopy | None:
     """Move `copy` after `target` by as few moves as `price` asks for, or start a new copy.
 
     This and its like return None if the layer is better sent exactly.
     """
-    length = _stride_length(target, curvature, price)
+    per_price = _SHALLOW_STRIDE_PER_PRICE if is_shallow else _STRIDE_PER_PRICE
+    length = _stride_length(target, curvature, price, per_price)
     if copy is None:
         return _if_coarse(_rounded(target, length / _FIRST_STRIDE))
     step = _refined(copy.step, length)
@@ -66,7 +69,7 @@ def dithered(
     The thresholds are fixed, and spread evenly over a stride. So a drift of a hundredth of a stride
     moves a hundredth of the weights, and the copy as a whole keeps up without a lag.
     """
-    length = _stride_length(target, curvature, price)
+    length = _stride_length(target, curvature, price, _STRIDE_PER_PRICE)
     copy = copy or _rounded(target, length / _FIRST_DITHERED_STRIDE)
     wanted = [-0.5 * (each / each.mean()).log2() for each in (curvature.rows, curvature.columns)]
     wanted[0] += math.log2(length)
@@ -110,8 +113,8 @@ def _rounded(target: Tensor, near_step: float) -> GridCopy:
     return GridCopy(_on_grid(target, step), step)
 
 
-def _stride_length(target: Tensor, curvature: Curvature, price: float) -> float:
-    length = _STRIDE_PER_PRICE * math.sqrt(price / curvature.mean)
+def _stride_length(target: Tensor, curvature: Curvature, price: float, per_price: float) -> float:
+    length = per_price * math.sqrt(price / curvature.mean)
     return max(min(length, _MOST_STRIDE_PER_RMS * _rms(target) or length), _LEAST_STEP)
 
 

@@ -27,7 +27,10 @@ _FIRST_PROBES = 2  # times as many, when there is no earlier estimate
 _HELD_OUT_ROWS, _LARGE_HELD_OUT_ROWS = 256, 32  # in one batch
 # So many of the largest searched layers also make up for the others' errors. Each costs a pass.
 _MENDING_LAYERS, _MENDING_BATCHES, _MENDING_ROWS = 3, 2, 512
+# In a deeper policy, `Curvature` understates what such moves do, and they overshoot.
+_MOST_SHALLOW_LAYERS = 4
 _MENDED_SHARE = 0.7  # the rest of what the samples show may be their own
+_OVERSHOT = 1.25  # times the error without mending
 _NUDGE_PER_RMS = 1 / 64
 _NOISE_PER_RMS = 1e-5  # of the actions; a GPU need not give the same ones twice
 
@@ -60,6 +63,8 @@ class Trial:
             if name not in self.curvatures and layer.size > MOST_EXACT_IDLE_VALUES
         }
         self.curvatures |= self._from_nudges(rest)
+        self._whole = {name for name, found in self.curvatures.items() if found.is_whole}
+        self._is_shallow = not self._is_large and len(self._whole) <= _MOST_SHALLOW_LAYERS
         # Then `act` may run another copy of the policy, and an error of 0 would mean nothing.
         self.is_blind = bool(rest) and not self.curvatures
         self.rounded = [
@@ -67,19 +72,29 @@ class Trial:
         ]
 
     def follow(
-        self, copies: dict[str, GridCopy], names: Collection[str], price: float, is_afresh: bool
-    ) -> None:
-        """Replace the copies of `names`. A layer that is better sent exactly is left without."""
-        olds = {name: copies.pop(name, None) for name in names}
-        searched = [n for n in names if n in self.curvatures and self.curvatures[n].is_whole]
-        largest = sorted(searched, key=lambda name: self._layers[name].size)[-_MENDING_LAYERS:]
-        mending = set() if self._is_large or is_afresh else set(largest)
-        for name in sorted(names, key=mending.__contains__):
-            old = None if is_afresh else olds[name]
-            del olds[name]  # a large policy has no room for two sets of copies
-            pull = self._pull_on(name, copies) if name in mending and old and copies else None
-            if new := self._followed(name, old, price, pull):
-                copies[name] = new
+        self,
+        copies: dict[str, GridCopy],
+        names: Collection[str],
+        price: float,
+        is_afresh: bool,
+        allowed: float,
+    ) -> float:
+        """Replace the copies of `names`, and return the error of all.
+
+        A layer that is better sent exactly is left without a copy.
+        """
+        if is_afresh or not self._is_shallow:
+            return self._follow(copies, names, price, is_afresh, mending=())
+        by_size = sorted((n for n in names if n in self._whole), key=lambda n: self._layers[n].size)
+        plain = dict(copies)
+        error = self._follow(copies, names, price, False, mending=by_size[-_MENDING_LAYERS:])
+        if not error <= allowed:  # the price may be too high, or else the mending has overshot
+            plain_error = self._follow(plain, names, price, False, mending=())
+            if not error <= _OVERSHOT * plain_error:
+                copies.clear()
+                copies |= plain
+                return plain_error
+        return error
 
     def tensors_of(self, copies: Mapping[str, GridCopy]) -> dict[str, Tensor]:
         return {
@@ -92,6 +107,23 @@ class Trial:
         actions = self._actions(self.tensors_of(copies)) if copies else self.reference
         return float((actions - self.reference).square().mean().sqrt())
 
+    def _follow(
+        self,
+        copies: dict[str, GridCopy],
+        names: Collection[str],
+        price: float,
+        is_afresh: bool,
+        mending: Collection[str],
+    ) -> float:
+        olds = {name: copies.pop(name, None) for name in names}
+        for name in sorted(names, key=mending.__contains__):
+            old = None if is_afresh else olds[name]
+            del olds[name]  # a large policy has no room for two sets of copies
+            pull = self._pull_on(name, copies) if name in mending and old and copies else None
+            if new := self._followed(name, old, price, pull):
+                copies[name] = new
+        return self.error_of(copies)
+
     def _followed(
         self, name: str, copy: GridCopy | None, price: float, pull: Tensor | None
     ) -> GridCopy | None:
@@ -99,7 +131,7 @@ class Trial:
         if found is None:
             return grid.idle(copy, layer.matrix)
         if found.is_whole:
-            return grid.searched(copy, layer.matrix, found, price, pull)
+            return grid.searched(copy, layer.matrix, found, price, self._is_shallow, pull)
         way = grid.tracked if layer.is_buffer else grid.dithered
         return way(copy, layer.matrix, found, price)
 

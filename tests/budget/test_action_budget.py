@@ -49,6 +49,27 @@ def test_it_keeps_the_error_at_a_small_share_of_the_bytes():
     assert raw_bytes(policy) / sizes[10:].mean() > 50
 
 
+def test_layers_make_up_for_each_others_errors():
+    policy, observations = mlp(128), states()
+    _, _, weights = follow(ActionBudget(0.01), policy, [2e-3] * 12)
+    alone = [
+        error_on(observations, policy, policy.state_dict() | {k: weights[k] for k in layer})
+        for layer in ((f"{n}.weight", f"{n}.bias") for n in (0, 2, 4))
+    ]
+    # Unrelated errors would add up as squares.
+    assert error_on(observations, policy, weights) ** 2 < 0.75 * np.square(alone).sum()
+
+
+def test_moves_that_overshoot_in_making_up_for_others_are_not_sent(monkeypatch):
+    def patch_bytes():
+        torch.manual_seed(0)
+        return follow(ActionBudget(0.01), mlp(), [2e-3] * 8)[0][2:].mean()
+
+    usual = patch_bytes()
+    monkeypatch.setattr("edge_pulse.budget.trial._MENDED_SHARE", 10)
+    assert patch_bytes() < 2 * usual
+
+
 def test_it_adapts_as_training_speeds_up_and_slows_down():
     rates = [3e-4] * 15 + [2e-2] * 10 + [1e-4] * 25
     sizes, errors, _ = follow(ActionBudget(0.01), mlp(), rates)
