@@ -32,5 +32,8 @@ def cost_of(name: str, layer: Layer, old: GridCopy | None, new: GridCopy | None)
     moves = new.values - old.values
     count = int(moves.count_nonzero())
     bits = count * (math.log2(layer.size / max(count, 1)) + _BITS_PER_MOVE)
+    if count and not new.levels:  # after a long drift, a move is of many strides
+        sizes = moves[moves != 0].abs()
+        bits += count * math.log2(float(sizes.mean() / sizes.min()))
     reason = f"{count / layer.size:.1%} of its values moved, to keep up with training"
     return Cost(name, round(bits / 8), reason)

@@ -49,6 +49,13 @@ def test_it_keeps_the_error_at_a_small_share_of_the_bytes():
     assert raw_bytes(policy) / sizes[10:].mean() > 50
 
 
+@pytest.mark.parametrize("step", [1e-3, 3e-2])
+def test_the_costs_add_up_to_about_the_patch(step):
+    budget = ActionBudget(0.01)
+    sizes, _, _ = follow(budget, mlp(128), [step] * 4)
+    assert 0.6 < sum(cost.bytes for cost in budget.costs) / sizes[-1] < 1.5
+
+
 def test_layers_make_up_for_each_others_errors():
     policy, observations = mlp(128), states()
     _, _, weights = follow(ActionBudget(0.01), policy, [2e-3] * 12)
