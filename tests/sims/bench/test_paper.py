@@ -40,6 +40,7 @@ TINY = PaperPlan(
     robots=1,
     settling_rounds=1,
     replayed_rounds=1,
+    publisher_warm_up_s=0,
     links_mbit_per_s=(100,),
     link_delay_s=0,
 )

@@ -40,6 +40,7 @@ class PaperPlan:
     robots: int = 4
     settling_rounds: int = 10  # For the action budget, before the rounds that are replayed.
     replayed_rounds: int = 3
+    publisher_warm_up_s: float = 7  # Until then it only announces a large release.
     links_mbit_per_s: tuple[float, ...] = (0.3, 1, 3, 10, 100)
     link_delay_s: float = 0.01  # One way.
 

@@ -151,6 +151,7 @@ def measure(script: Script, plan: PaperPlan) -> list[Replay]:
     with ExitStack() as stack:
         fleet = _Fleet(stack, plan.robots, profile(max(plan.links_mbit_per_s)))
         fleet.play(script)  # Connecting and the first boot are not counted.
+        time.sleep(plan.publisher_warm_up_s)
         for mbit_per_s in sorted(plan.links_mbit_per_s, reverse=True):
             for link in fleet.links:
                 link.set_profile(profile(mbit_per_s))
