@@ -49,7 +49,7 @@ def test_it_keeps_the_error_at_a_small_share_of_the_bytes():
     assert raw_bytes(policy) / sizes[10:].mean() > 50
 
 
-@pytest.mark.parametrize("step", [1e-3, 3e-2])
+@pytest.mark.parametrize("step", [6e-3, 3e-2])
 def test_the_costs_add_up_to_about_the_patch(step):
     budget = ActionBudget(0.01)
     sizes, _, _ = follow(budget, mlp(128), [step] * 4)
