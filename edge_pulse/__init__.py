@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from edge_pulse.bundle.gates import Gates, check_release
+from edge_pulse.bundle.loading import load_into
 from edge_pulse.bundle.release import Release
-from edge_pulse.bundle.torch_modules import load_into
 from edge_pulse.codec import apply_patch, encode_patch
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.mqtt.broker import Broker

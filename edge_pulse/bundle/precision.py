@@ -42,11 +42,6 @@ class Precision:
         self, weights: Mapping[str, object], mirror: Mirror
     ) -> dict[str, NDArray[Any]]:
         """Like `prepare`, with each array that is already a copy marked as `Given`."""
-        if not isinstance(weights, Mapping):
-            raise EdgePulseError(
-                f"expected a mapping of names to tensors, not {type(weights).__name__}; "
-                "for a torch module, pass its state_dict()"
-            )
         for name in weights:
             if not isinstance(name, str):
                 raise EdgePulseError(f"the tensor name {name!r} is not text; use strings")

@@ -1,7 +1,8 @@
-"""Loads a release into a live torch module. torch is imported only by whoever made that module."""
+"""Copies weights into a live torch module. torch is imported only by whoever made that module."""
 
 import math
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import ml_dtypes
@@ -9,45 +10,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edge_pulse.bundle.large_content import writable_view
-from edge_pulse.bundle.release import Release
 from edge_pulse.errors import EdgePulseError
 
 _WRAPPER_WORDS = ("module", "_orig_mod")  # added by DistributedDataParallel and torch.compile
-_MOST_NAMES_SHOWN = 5
 _BLOCK_VALUES = 2**17
 
 
-def load_into(module: Any, release: Release, *, strict: bool = True) -> None:
-    """Copy the release's weights into `module`, in place, or raise and leave it as it was.
+def matched(
+    module: Any, weights: Mapping[str, NDArray[Any]]
+) -> tuple[Mapping[str, Any], Mapping[str, NDArray[Any]]]:
+    """Return the module's tensors and the weights, under names that they can share."""
+    _require_live(sys.modules["torch"], module)
+    targets, given = module.state_dict(), dict(weights)
+    if targets.keys() <= given.keys():
+        return targets, given
+    return _unwrapped(targets), _unwrapped(given)
 
-    Each tensor keeps its dtype and device. Unless `strict`, either side may have further tensors.
-    Call it from the thread that runs the module, or on a spare copy inside `prepare`.
-    """
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(module, torch.nn.Module):
-        raise EdgePulseError(f"expected a torch module, not {type(module).__name__}")
-    targets, given = module.state_dict(), dict(release.weights)
-    if not targets.keys() <= given.keys():
-        targets, given = _unwrapped(targets), _unwrapped(given)
-    shared = [name for name in targets if name in given]
-    _require_live(torch, module)
-    problems = [
-        f"{name} is {given[name].shape} in the release and {tuple(targets[name].shape)} here"
-        for name in shared
-        if given[name].shape != tuple(targets[name].shape)
-    ]
-    if strict or not shared:
-        problems += [f"the release lacks {name}" for name in targets if name not in given]
-        problems += [f"the module lacks {name}" for name in given if name not in targets]
-    if problems:
-        more = ", and more" if len(problems) > _MOST_NAMES_SHOWN else ""
-        raise EdgePulseError(
-            f"version {release.version} does not fit the module: "
-            f"{', '.join(problems[:_MOST_NAMES_SHOWN])}{more}; build the trainer's architecture, "
-            "or pass strict=False if only some tensors are meant to match"
-        )
+
+def copy_into(targets: Mapping[str, Any], given: Mapping[str, NDArray[Any]], version: int) -> None:
+    torch = sys.modules["torch"]
     # Whatever can fail comes first. No tensor is copied on the way, so memory cannot run out.
-    sources = {name: as_tensor(torch, given[name]) for name in shared}
+    sources = {name: as_tensor(torch, array) for name, array in given.items()}
     for name, source in sources.items():
         dtype = targets[name].dtype
         source.reshape(-1)[:1].to(dtype)  # raises if torch lacks this conversion
@@ -55,7 +38,7 @@ def load_into(module: Any, release: Release, *, strict: bool = True) -> None:
         is_narrow = dtype.itemsize <= 2 and dtype != torch.bfloat16
         if is_narrow and overflows(torch, source, dtype):
             raise EdgePulseError(
-                f"{name} of version {release.version} has values too large for {dtype}; "
+                f"{name} of version {version} has values too large for {dtype}; "
                 "keep that tensor in a wider dtype"
             )
     with torch.inference_mode():

@@ -43,7 +43,7 @@ def is_searchable(value: Any) -> bool:
 def on_host(old: Mapping[str, object], new: Mapping[str, object]) -> tuple[TensorSet, TensorSet]:
     """Copy `old` whole, since coding needs all of it, and of `new` only what differs from it."""
     base = TensorSet(old)
-    if isinstance(new, TensorSet) or not isinstance(new, Mapping):
+    if isinstance(new, TensorSet):
         return base, TensorSet(new)
     tensors = dict(new)
     for name, tensor in tensors.items():

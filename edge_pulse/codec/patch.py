@@ -2,7 +2,7 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import IO, NamedTuple, TypeVar
 
@@ -15,6 +15,7 @@ from edge_pulse.codec.dtypes import FLOAT8, Array
 from edge_pulse.codec.formats import MOVES_FORMAT, NEWEST_FORMAT, OLDEST_FORMAT
 from edge_pulse.codec.tensors import EMPTY, MAX_TENSORS, Hashes, TensorSet, bytes_of
 from edge_pulse.codec.threads import Background, usable_threads
+from edge_pulse.codec.trees import named_tensors
 from edge_pulse.codec.wire import Bytes, Reader, damaged, varint
 from edge_pulse.errors import NoMemoryError, PatchError, TooLargeError
 
@@ -32,27 +33,26 @@ _SKETCH_BYTES = 64
 _File = TypeVar("_File", bound=IO[bytes])
 
 
-def encode_patch(
-    old: Mapping[str, object], new: Mapping[str, object], *, newest_format: int = NEWEST_FORMAT
-) -> bytes:
+def encode_patch(old: object, new: object, *, newest_format: int = NEWEST_FORMAT) -> bytes:
     """Return a patch that turns `old` into `new` bit for bit. With `old={}` it is a snapshot.
 
-    Values are NumPy arrays or scalars, or torch tensors on any device. With `newest_format=2`,
-    edge-pulse 0.1.0 can apply the patch. The tensors are not copied: if one changes during the
-    call, `apply_patch` may refuse the patch.
+    Each is a mapping or nested tree of any framework's tensors, or a torch or Keras model. With
+    `newest_format=2`, edge-pulse 0.1.0 can apply the patch. The tensors are not copied: if one
+    changes during the call, `apply_patch` may refuse the patch.
     """
-    return encode(*gpu.on_host(old, new), threads=usable_threads(), newest_format=newest_format)
+    sets = gpu.on_host(named_tensors(old), named_tensors(new))
+    return encode(*sets, threads=usable_threads(), newest_format=newest_format)
 
 
 def apply_patch(
-    old: Mapping[str, object], patch: Bytes, *, max_bytes: int = DEFAULT_MAX_BYTES
+    old: object, patch: Bytes, *, max_bytes: int = DEFAULT_MAX_BYTES
 ) -> dict[str, Array]:
     """Return the patched tensors as new, writable arrays in order of name. `old` is left alone.
 
     Raises PatchError if the patch is damaged, was made for another base, or would give more than
     `max_bytes` of tensors.
     """
-    new, unshared = _decode(TensorSet(old), patch, max_bytes, usable_threads())
+    new, unshared = _decode(TensorSet(named_tensors(old)), patch, max_bytes, usable_threads())
     try:
         return {name: unshared[name] if name in unshared else new[name].copy() for name in new}
     except MemoryError:

@@ -18,23 +18,32 @@ MAX_TENSORS = 65_536
 MAX_NAME_BYTES = 1024
 _COMPARE_BYTES = 1 << 17
 _SUMMED_BYTES = 1 << 14
+_ARRAY_KINDS = ("jax", "Array"), ("tensorflow", "Tensor"), ("tensorflow", "Variable")
 
 
 class Given(np.ndarray[Any, Any]):
     """Marks an array that nobody will write to again, which `TensorSet.copy_of` need not copy."""
 
 
-def to_array(name: str, value: object) -> Array:
-    """Return a NumPy array or scalar, or a torch tensor, as an array that may share its memory."""
-    torch = sys.modules.get("torch")
+def is_instance(value: object, module: str, kind: str) -> bool:
+    """Of a framework's class, without importing it: whoever has such a value has done so."""
+    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
+
+
+def to_array(name: str, value: Any) -> Array:
+    """Return any framework's tensor or variable as an array that may share its memory."""
     if isinstance(value, np.ndarray | np.generic) and not hasattr(value, "mask"):
         array = np.asarray(value)
-    elif isinstance(value, getattr(torch, "Tensor", ())):
-        array = _from_torch(name, value, torch)
+    elif is_instance(value, "keras", "Variable"):
+        return to_array(name, value.value)
+    elif is_instance(value, "torch", "Tensor"):
+        array = _from_torch(name, value, sys.modules["torch"])
+    elif any(is_instance(value, *kind) for kind in _ARRAY_KINDS):
+        array = _from_array_kind(name, value)
     else:
         raise EdgePulseError(
-            f"tensor {name!r} is a {type(value).__name__}; "
-            "pass a plain NumPy array, a NumPy scalar or a torch tensor"
+            f"tensor {name!r} is a {type(value).__name__}; pass a plain NumPy array or scalar, "
+            "or a tensor of torch, JAX, TensorFlow or Keras"
         )
     if array.dtype not in BY_DTYPE:
         raise EdgePulseError(
@@ -42,6 +51,16 @@ def to_array(name: str, value: object) -> Array:
             "convert it to a NumPy numeric or bool dtype, bfloat16 or float8"
         )
     return array
+
+
+def _from_array_kind(name: str, value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise EdgePulseError(
+            f"tensor {name!r} cannot be read as an array ({error!s:.200}); pass one that holds "
+            "numbers on this host, from outside jit and tf.function"
+        ) from error
 
 
 def _from_torch(name: str, tensor: Any, torch: Any) -> Array:

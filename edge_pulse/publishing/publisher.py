@@ -23,6 +23,7 @@ from edge_pulse.bundle.release import ACTION_ERROR, Release, pack, recorded_erro
 from edge_pulse.codec import DEFAULT_MAX_BYTES, TensorSet
 from edge_pulse.codec.gpu import Mirror
 from edge_pulse.codec.tensors import MAX_TENSORS
+from edge_pulse.codec.trees import named_tensors
 from edge_pulse.errors import EdgePulseError, out_of_memory
 from edge_pulse.events import emit
 from edge_pulse.keys.folders import Folder, path_of
@@ -125,7 +126,7 @@ class Publisher:
 
     def publish(
         self,
-        weights: Mapping[str, Any],
+        weights: object,
         *,
         files: Mapping[str, bytes] | None = None,
         metadata: Mapping[str, Any] | None = None,
@@ -133,7 +134,8 @@ class Publisher:
     ) -> Receipt:
         """Copy and store one release. It is on disk when this returns, and is sent afterwards.
 
-        If `weights` come from an action budget, the metadata gets their `action_error`.
+        `weights` is a mapping or nested tree of any framework's tensors, or a torch or Keras model.
+        If they come from an action budget, the metadata gets their `action_error`.
         """
         with suppress(MemoryError):
             return self._publish(weights, files, metadata, gates)
@@ -142,12 +144,13 @@ class Publisher:
 
     def _publish(
         self,
-        weights: Mapping[str, Any],
+        weights: object,
         files: Mapping[str, bytes] | None,
         metadata: Mapping[str, Any] | None,
         gates: Gates | None,
     ) -> Receipt:
-        if isinstance(weights, Mapping) and len(weights) > MAX_TENSORS:
+        weights = named_tensors(weights)
+        if len(weights) > MAX_TENSORS:
             raise EdgePulseError(
                 f"{len(weights)} tensors are too many; the most is {MAX_TENSORS}, so join some"
             )

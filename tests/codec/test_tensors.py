@@ -75,7 +75,7 @@ def test_other_names_are_refused(name):
 
 def test_a_set_must_be_a_mapping_of_bounded_size():
     with pytest.raises(EdgePulseError, match="mapping"):
-        encode_patch({}, [np.zeros(1)])
+        encode_patch({}, np.zeros(1))
     with pytest.raises(EdgePulseError, match="too many"):
         encode_patch({}, dict.fromkeys(map(str, range(65_537)), np.zeros(1)))
 

@@ -67,7 +67,7 @@ def test_an_infinity_must_be_deliberate(fleet, no_broker):
 @pytest.mark.parametrize(
     ("weights", "extras", "complaint"),
     [
-        (torch.nn.Linear(2, 2), {}, "state_dict"),
+        (torch.ones(2), {}, "mapping of names"),
         ({}, {}, "nothing to publish"),
         ({"w": "text"}, {}, "'w'"),
         ({1: np.ones(1)}, {}, "not text"),

@@ -1,0 +1,102 @@
+"""Names the tensors in whatever a trainer holds: a mapping, a model, or a nested tree.
+
+No framework is imported here. Whoever has one of its objects has imported it.
+"""
+
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from edge_pulse.codec.tensors import MAX_TENSORS, TensorSet, is_instance
+from edge_pulse.errors import EdgePulseError
+
+_MOST_DEPTH = 64
+
+
+def named_tensors(weights: object) -> Mapping[str, Any]:
+    """Return each leaf under its path, joined by dots. A flat mapping is returned as it is."""
+    if isinstance(weights, TensorSet):
+        return weights
+    if isinstance(weights, Mapping) and all(_children(v) is None for v in weights.values()):
+        return weights
+    if _children(weights) is None:
+        raise EdgePulseError(
+            f"got a {type(weights).__name__} for a set of tensors; pass a mapping of names to "
+            "tensors, a nested tree of them, or a torch or Keras model"
+        )
+    named: dict[str, Any] = {}
+    for path, leaf in _leaves(weights, ()):
+        if (name := ".".join(path)) in named:
+            raise EdgePulseError(f"two tensors would both be named {name!r}; rename one")
+        if len(named) == MAX_TENSORS:
+            raise EdgePulseError(f"there are over {MAX_TENSORS} tensors; join some")
+        named[name] = np.asarray(leaf) if isinstance(leaf, Number) else leaf
+    return named
+
+
+def name_of(jax_path: Iterable[Any]) -> str:
+    """Each kind of JAX's keys has one of these attributes."""
+    kinds = "key", "name", "idx"
+    return ".".join(
+        str(next((getattr(key, kind) for kind in kinds if hasattr(key, kind)), key))
+        for key in jax_path
+    )
+
+
+def _leaves(node: object, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], object]]:
+    if len(path) > _MOST_DEPTH:
+        raise EdgePulseError(f"{path[0]!r} is over {_MOST_DEPTH} levels deep, or contains itself")
+    if (children := _children(node)) is None:
+        yield path, node
+    for key, child in children or ():
+        if child is not None:  # an empty branch, as in JAX
+            yield from _leaves(child, (*path, str(key)))
+
+
+def _children(node: Any) -> Iterable[tuple[object, object]] | None:
+    """None for a leaf."""
+    if isinstance(node, np.ndarray | np.generic):
+        return None
+    if is_instance(node, "keras", "Layer"):  # before torch, since it may be a torch module too
+        return _keras_weights(node.weights)
+    if is_instance(node, "torch.nn", "Module"):
+        node = node.state_dict()
+    if isinstance(node, Mapping):
+        return node.items()
+    if is_instance(node, "tensorflow", "Module"):
+        return enumerate(node.variables)
+    if isinstance(node, tuple) and (fields := getattr(node, "_fields", None)):
+        return zip(fields, node, strict=True)
+    if isinstance(node, list | tuple):
+        # A list of numbers was meant as one tensor, and is refused as that.
+        return None if node and all(isinstance(x, Number) for x in node) else enumerate(node)
+    if node is None or (trees := sys.modules.get("jax.tree_util")) is None:
+        return None
+    found, _ = trees.tree_flatten_with_path(node, is_leaf=lambda child: child is not node)
+    is_leaf = len(found) == 1 and found[0][1] is node
+    return None if is_leaf else [(name_of(path), child) for path, child in found]
+
+
+def _keras_weights(variables: Sequence[Any]) -> Iterator[tuple[str, object]]:
+    """Keras numbers its layers across a process, so they are numbered afresh within the model."""
+    counts: Counter[str] = Counter()
+    last_owner, layer, names = None, "", set[str]()
+    for variable in variables:
+        owner, _, name = variable.path.rpartition("/")
+        if owner != last_owner or name in names:
+            stem = re.sub(r"_\d+$", "", owner.rpartition("/")[2]) or "layer"
+            layer = f"{stem}_{counts[stem]}" if counts[stem] else stem
+            counts[stem] += 1
+            last_owner, names = owner, set()
+        names.add(name)
+        # A variable without a name is numbered too.
+        yield f"{layer}.{_unnumbered(name, len(names) - 1)}", variable
+
+
+def _unnumbered(name: str, place: int) -> str:
+    return f"variable_{place}" if re.fullmatch(r"variable(_\d+)?", name) else name
