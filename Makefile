@@ -12,7 +12,7 @@ STACK_newest := python=3.13 "pytorch=*=cpu*"
 NATIVE := $(BIN)/python edge_pulse/codec/c/build.py
 CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
 
-.PHONY: demo test test-oldest test-newest test-arm lint docs
+.PHONY: demo test test-oldest test-newest test-integrations test-arm lint docs
 
 demo: .venv/.demo
 	-@$(NATIVE)
@@ -39,6 +39,18 @@ test-oldest test-newest: test-%:
 
 .stacks/sqlite/lib:
 	$(CONDA) "$(CURDIR)/$(@D)" sqlite=3.34
+
+# In an environment of its own, on top of .venv, since these packages are large and pin others.
+test-integrations: .stacks/integrations/.installed
+	$(NATIVE)
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest --numprocesses 2 $(or $(ARGS),tests/integrations)
+
+.stacks/integrations/.installed: .venv/.dev
+	rm -rf $(@D)
+	$(BIN)/python -m venv $(@D)
+	realpath .venv/lib/python3*/site-packages > $$(echo $(@D)/lib/python3*/site-packages)/venv.pth
+	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[integrations]"
+	@touch $@
 
 test-arm: .venv/.dev .arm/python
 	$(NATIVE)

@@ -50,6 +50,18 @@ def linear_at(tensors: Mapping[str, Array], layer: str) -> Linear:
     return Linear(f"{layer}.weight", f"{layer}.bias" if f"{layer}.bias" in tensors else None)
 
 
+def as_linear_weight(name: str) -> str:
+    return re.sub(r"\.kernel$", ".weight", name)
+
+
+def with_linear_weights(tensors: Mapping[str, Array]) -> dict[str, Array]:
+    """Keras and Flax keep a `kernel` as (inputs, outputs). `load_into` turns it back."""
+    return {
+        as_linear_weight(name): array.T if name.endswith(".kernel") else array
+        for name, array in tensors.items()
+    }
+
+
 def linears_in(tensors: Mapping[str, Array], sequential: str) -> list[Linear]:
     """The layers at places 0, 2, 4 and so on. Callers must check that no tensor is left over."""
     layers: list[Linear] = []

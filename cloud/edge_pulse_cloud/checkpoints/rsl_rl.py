@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -97,21 +98,31 @@ def read_rsl_rl(file: TorchFile, layout: Layout, path: Path, activation: str | N
     settings = read_settings(path, layout.sections)
     names = [*tensors, *(modules or ())]
     may_be_version_1 = layout is _LAYOUTS[0] and not any(map(_SINCE_VERSION_2.match, names))
-    try:
-        description = _describe(
-            weights,
-            layout,
-            modules,
-            settings,
-            lambda: _activation(path, activation, settings, may_be_version_1),
-        )
-    except CannotRunError as reason:
-        actor = Actor(weights, None, str(reason))
-    else:
-        needed = tensors_named_by(description.steps)
-        actor = Actor({name: weights[name] for name in needed}, description)
+    activation_of = partial(_activation, path, activation, settings, may_be_version_1)
+    actor = _actor(weights, layout, modules, settings, activation_of)
     metadata, notes = step_metadata(file.root.get("iter")), _notes_on(settings, actor)
     return Contents("an rsl_rl checkpoint", tensors, actor, metadata, notes, ("activation",))
+
+
+def live_actor(weights: dict[str, Array], classes: dict[str, str], limit: float | None) -> Actor:
+    """Of a model of rsl_rl 4 or later in this process. `classes` are those of its modules."""
+    settings = Settings(clip_actions=limit, distribution_class=classes.get("distribution"))
+    activation = partial(activation_steps, classes["mlp.1"])
+    return _actor(weights, _LAYOUTS[2], set(classes), settings, activation)
+
+
+def _actor(
+    weights: dict[str, Array],
+    layout: Layout,
+    modules: set[str] | None,
+    settings: Settings,
+    activation: Callable[[], tuple[Step, ...]],
+) -> Actor:
+    try:
+        description = _describe(weights, layout, modules, settings, activation)
+    except CannotRunError as reason:
+        return Actor(weights, None, str(reason))
+    return Actor({name: weights[name] for name in tensors_named_by(description.steps)}, description)
 
 
 def _notes_on(settings: Settings, actor: Actor) -> tuple[str, ...]:

@@ -36,7 +36,7 @@ class Sample(NamedTuple):
     """Runs of consecutive observations, each with its steps on the first axis."""
 
     runs: Callable[[int], Sequence[Array]]  # given the number of values in one observation
-    file: Path | None  # None for the fleet's
+    file: Path | str | None  # or what else gave them; None for the fleet's
 
     def arranged(self, shape: tuple[int, ...], is_recurrent: bool) -> Array:
         """Rows of this shape or, for a recurrent policy, sequences of such rows."""
