@@ -29,6 +29,7 @@ __all__ = ["PublishCallback"]
 
 _HIDDEN = re.compile(r"(1\.params\.(?:MLP_0\.)?hidden_(\d+))\.weight")
 _MEAN_LAYER = "1.params.Dense_0"  # of the distribution "normal"
+_SPREADS = 1.0, 30.0  # only outliers show that observations are clipped
 _ACTIVATIONS = "swish", "relu", "tanh", "elu", "selu", "leaky_relu", "sigmoid", "softplus", "mish"
 
 
@@ -51,10 +52,10 @@ class PublishCallback(Adapter):
             policy = _Policy(make_policy, params, key)
             # Before the tanh, since saturated actions would fit any candidate.
             for network in _candidates(turned, "" if key is None else f".{key}"):
-                if acts_alike(network, policy.outputs):
+                if all(acts_alike(network, policy.outputs, spread) for spread in _SPREADS):
                     return self._release(_squashed(network), policy.actions, step)
-        reason = "it is not an MLP with one of these activations: " + ", ".join(_ACTIVATIONS)
-        return self._release(Actor(weights, None, reason), np.asarray, step)
+        reason = "it is not an MLP without clipping, with one of: " + ", ".join(_ACTIVATIONS)
+        return self._release(Actor(weights, None, reason), None, step)
 
 
 class _Policy:

@@ -11,7 +11,7 @@ from keras.callbacks import Callback  # noqa: E402
 
 from edge_pulse_cloud.checkpoints import Checkpoint  # noqa: E402
 from edge_pulse_cloud.training.adapter import Adapter  # noqa: E402
-from edge_pulse_cloud.training.keras_actor import actor_of  # noqa: E402
+from edge_pulse_cloud.training.keras_actor import actor_of, computes_in_16_bits  # noqa: E402
 
 __all__ = ["PublishCallback"]
 
@@ -25,11 +25,12 @@ class PublishCallback(Adapter, Callback):  # type: ignore[misc,unused-ignore]
         self._schedule.offer(partial(self._make, model, int(step)), int(step))
 
     def on_train_begin(self, logs: object = None) -> None:
+        self._step = 0
         self._schedule.open()
 
     def on_train_batch_end(self, batch: int, logs: object = None) -> None:
-        self._schedule.offer(self._make_fitted, self._step + 1)
         self._step += 1
+        self._schedule.offer(self._make_fitted, self._step)
 
     def on_train_end(self, logs: object = None) -> None:
         # Even if no batch was skipped, since EarlyStopping may have restored earlier weights.
@@ -39,7 +40,11 @@ class PublishCallback(Adapter, Callback):  # type: ignore[misc,unused-ignore]
 
     def _make_fitted(self) -> Checkpoint:
         model = self.model  # on JAX, reading it brings the weights up to date, which takes time
-        return self._make(model, int(model.optimizer.iterations.numpy()))
+        # A train_step of the user's own may leave that optimizer out, or unused.
+        updates = int(model.optimizer.iterations.numpy()) if model.optimizer else 0
+        return self._make(model, updates or self._step)
 
     def _make(self, model: Any, step: int) -> Checkpoint:
-        return self._release(actor_of(model), partial(model, training=False), step)
+        # A robot computes in float32, so the rounding of mixed precision would fail the comparison.
+        act = None if computes_in_16_bits(model) else partial(model, training=False)
+        return self._release(actor_of(model), act, step)

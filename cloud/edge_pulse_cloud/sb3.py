@@ -63,6 +63,10 @@ class PublishCallback(BaseCallback):
         """Of the last release."""
         return self._schedule.receipt
 
+    @receipt.setter
+    def receipt(self, receipt: Receipt | None) -> None:
+        self._schedule.receipt = receipt
+
     def _on_training_start(self) -> None:
         self._schedule.close(publish_last=False)  # an exception ends learn() without a word
         robot, env_text = self._identity.robot, _text_of(self.training_env)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from itertools import product
 from typing import Any, TypeVar
 
 import ml_dtypes
@@ -10,8 +11,8 @@ import numpy as np
 from edge_pulse.bundle import torch_modules
 from edge_pulse.bundle.release import Release
 from edge_pulse.codec.dtypes import Array
-from edge_pulse.codec.tensors import is_instance
-from edge_pulse.codec.trees import name_of, named_tensors
+from edge_pulse.codec.tensors import is_instance, to_array
+from edge_pulse.codec.trees import is_tree, keras_layers, name_of, named_tensors
 from edge_pulse.errors import EdgePulseError
 
 _MOST_NAMES_SHOWN = 5
@@ -39,24 +40,40 @@ def load_into(module: _Target, release: Release, *, strict: bool = True) -> _Tar
     if all(map(_is_variable, targets.values())):
         for name, array in arrays.items():
             targets[name].assign(array)
-        for layer in getattr(module, "_flatten_layers", list)():
-            if is_instance(layer, "keras.layers", "Normalization") and layer.weights:
-                layer.finalize_state()  # it computes with copies of its weights
+        for model in keras_layers(module):
+            _refresh(model)
         return module
-    loaded: _Target = sys.modules["jax"].tree_util.tree_map_with_path(
+    trees = sys.modules["jax"].tree_util
+    if hidden := arrays.keys() - {name_of(path) for path, _ in trees.tree_leaves_with_path(module)}:
+        raise EdgePulseError(
+            f"JAX cannot rebuild what holds {min(hidden)}; use dicts, lists or registered pytrees"
+        )
+    loaded: _Target = trees.tree_map_with_path(
         lambda path, leaf: _like(leaf, arrays[name]) if (name := name_of(path)) in arrays else leaf,
         module,
     )
     return loaded
 
 
+def _refresh(model: Any) -> None:
+    """Normalization computes with copies of its weights, which compiled functions copy again."""
+    layers, is_stale = model._flatten_layers(), False
+    for layer in layers:
+        if is_instance(layer, "keras.layers", "Normalization") and layer.weights:
+            before = _statistics(layer)
+            layer.finalize_state()
+            is_stale |= _statistics(layer) != before
+    for layer, use in product(layers, ("predict", "test", "train")):
+        if is_stale and getattr(layer, f"{use}_function", None):
+            getattr(layer, f"make_{use}_function")(force=True)
+
+
+def _statistics(layer: Any) -> list[bytes]:
+    return [to_array(layer.name, copy).tobytes() for copy in (layer.mean, layer.variance)]
+
+
 def _targets_in(module: object) -> Mapping[str, Any]:
-    if is_instance(module, "keras", "Layer") and not getattr(module, "built", True):
-        raise EdgePulseError("the Keras model has no weights yet; build it, or call it once")
-    try:
-        targets = named_tensors(module)
-    except EdgePulseError:
-        targets = {}
+    targets = named_tensors(module) if is_tree(module) else {}
     kinds = set(map(_is_variable, targets.values()))
     is_jax = any(is_instance(leaf, "jax", "Array") for leaf in targets.values())
     if kinds != {not is_jax}:
@@ -102,12 +119,19 @@ def _fitting(
 
 def _converted(array: Array, target: Any, what: str) -> Array:
     """Always a copy, since a framework may take the memory over and write to it."""
-    dtype = getattr(target.dtype, "name", target.dtype)  # Keras has only the name
+    held = target.dtype if hasattr(target, "dtype") else np.asarray(target).dtype
+    dtype = getattr(held, "name", held)  # Keras has only the name
+    if not hasattr(ml_dtypes, dtype) and dtype not in np.sctypeDict:
+        raise EdgePulseError(f"{what} cannot go into a {dtype}; leave that out of the tree")
     with np.errstate(all="ignore"):
         converted = array.astype(getattr(ml_dtypes, dtype, dtype))
         if converted.dtype != array.dtype and (np.isfinite(array) > np.isfinite(converted)).any():
             raise EdgePulseError(
                 f"{what} has values too large for {dtype}; keep that tensor in a wider dtype"
+            )
+        if converted.dtype.kind in "biu" and (converted != array).any():
+            raise EdgePulseError(
+                f"{what} has values that {dtype} cannot hold; use the trainer's dtype"
             )
     return converted
 

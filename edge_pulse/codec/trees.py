@@ -22,9 +22,9 @@ def named_tensors(weights: object) -> Mapping[str, Any]:
     """Return each leaf under its path, joined by dots. A flat mapping is returned as it is."""
     if isinstance(weights, TensorSet):
         return weights
-    if isinstance(weights, Mapping) and all(_children(v) is None for v in weights.values()):
+    if isinstance(weights, Mapping) and not any(map(is_tree, weights.values())):
         return weights
-    if _children(weights) is None:
+    if not is_tree(weights):
         raise EdgePulseError(
             f"got a {type(weights).__name__} for a set of tensors; pass a mapping of names to "
             "tensors, a nested tree of them, or a torch or Keras model"
@@ -37,6 +37,21 @@ def named_tensors(weights: object) -> Mapping[str, Any]:
             raise EdgePulseError(f"there are over {MAX_TENSORS} tensors; join some")
         named[name] = np.asarray(leaf) if isinstance(leaf, Number) else leaf
     return named
+
+
+def is_tree(node: object) -> bool:
+    return _children(node) is not None
+
+
+def keras_layers(node: Any) -> Iterator[Any]:
+    """The outermost ones in a tree that `named_tensors` accepts."""
+    if is_instance(node, "keras", "Layer"):
+        yield node
+    elif is_instance(node, "tensorflow", "Module"):
+        yield from node._flatten(predicate=lambda value: is_instance(value, "keras", "Layer"))
+    else:
+        for _, child in _children(node) or ():
+            yield from keras_layers(child)
 
 
 def name_of(jax_path: Iterable[Any]) -> str:
@@ -63,13 +78,19 @@ def _children(node: Any) -> Iterable[tuple[object, object]] | None:
     if isinstance(node, np.ndarray | np.generic):
         return None
     if is_instance(node, "keras", "Layer"):  # before torch, since it may be a torch module too
+        if not (node.built or node.weights):
+            raise EdgePulseError(
+                f"the Keras model {node.name!r} has no weights yet; build it, or call it once"
+            )
         return _keras_weights(node.weights)
     if is_instance(node, "torch.nn", "Module"):
         node = node.state_dict()
     if isinstance(node, Mapping):
         return node.items()
     if is_instance(node, "tensorflow", "Module"):
-        return enumerate(node.variables)
+        # Its `variables` lack those of Keras 3.
+        layers = [(f"keras_{place}", layer) for place, layer in enumerate(keras_layers(node))]
+        return [*enumerate(node.variables), *((name, x) for name, x in layers if x.weights)]
     if isinstance(node, tuple) and (fields := getattr(node, "_fields", None)):
         return zip(fields, node, strict=True)
     if isinstance(node, list | tuple):

@@ -1,3 +1,5 @@
+from collections import UserDict
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -65,3 +67,19 @@ def test_tensorflow_variables_are_loaded_in_place_and_share_no_memory():
     variables = {"b": tf.Variable([0.0], dtype=tf.float16)}
     with pytest.raises(EdgePulseError, match="too large for float16"):
         load_into(variables, release_of({"b": tf.constant([1e6])}))
+
+
+def test_odd_leaves_are_loaded_or_refused():
+    target = {"w": jnp.zeros(2), "n": 0, "v": np.zeros(1), "key": jax.random.key(0)}
+    release = release_of({"w": jnp.ones(2), "n": np.int32(3), "v": np.ones(1)})
+    loaded = load_into(target, release, strict=False)
+    assert (loaded["n"], loaded["v"], loaded["key"]) == (3, [1], target["key"])
+    with pytest.raises(EdgePulseError, match="cannot go into a key"):
+        load_into(target, release_of({"key": np.int32(1)}), strict=False)
+    with pytest.raises(EdgePulseError, match="int32 cannot hold"):
+        load_into({"n": jnp.int32(0)}, release_of({"n": np.int64(2**40)}))
+
+
+def test_a_container_that_jax_does_not_know_is_not_returned_stale():
+    with pytest.raises(EdgePulseError, match="cannot rebuild"):
+        load_into(UserDict(w=jnp.zeros(2)), release_of({"w": jnp.ones(2)}))

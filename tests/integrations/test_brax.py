@@ -101,3 +101,9 @@ def test_an_unknown_activation_ships_as_plain_tensors(fleet, no_broker, caplog):
         fleet, no_broker, activation=partial(jax.nn.leaky_relu, negative_slope=0.3)
     )
     assert "policy.json" not in release.files and events_in(caplog, "plain_tensors")
+
+
+def test_clipped_observations_are_noticed(fleet, no_broker):
+    clipping = partial(running_statistics.normalize, max_abs_value=5.0)
+    release, _ = published(fleet, no_broker, preprocess_observations_fn=clipping)
+    assert "policy.json" not in release.files

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from edge_pulse import EdgePulseError, Release, apply_patch, encode_patch, load_into
+from edge_pulse import EdgePulseError, Publisher, Release, apply_patch, encode_patch, load_into
 from edge_pulse_cloud.keras import PublishCallback
 from support.events import events_in
 from support.following import actions_of, following, rms
@@ -118,5 +118,101 @@ def test_a_release_that_does_not_fit_changes_nothing():
 @pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="it starts the others")
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_the_other_backends(backend):
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "fitted_one or that_load"]
+    chosen = "fitted_one or that_load or nested_models or left_alone or predict or mixed"
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
     subprocess.run(command, env=os.environ | {"KERAS_BACKEND": backend}, check=True)
+
+
+def functional(wire):
+    inputs = keras.Input((6,))
+    return keras.Model(inputs, wire(inputs))
+
+
+def published(model, fleet, broker, **options):
+    with PublishCallback(fleet, broker, **options) as callback:
+        callback(model, 1)
+    with Publisher(fleet, broker) as publisher:
+        return publisher.latest
+
+
+@pytest.mark.parametrize(
+    "wire",
+    [
+        lambda x: layers.Dense(2)(keras.ops.clip(x, -5, 5)),
+        lambda x: layers.Dense(2)(layers.ReLU(max_value=6)(x)),
+        lambda x: layers.Dense(2, layers.ReLU(max_value=6))(x),
+        lambda x: layers.Dense(2)(layers.Add()([x, x])),
+    ],
+)
+def test_what_only_large_observations_show_is_not_dropped(wire, fleet, no_broker):
+    assert "policy.json" not in published(functional(wire), fleet, no_broker).files
+
+
+def test_nested_models_and_shared_layers_run(fleet, no_broker):
+    shared, inner = layers.Dense(6, "tanh"), functional(layers.Dense(6, "gelu"))
+    head = keras.Sequential([layers.Dense(4), layers.ELU(), layers.Dense(2)])
+    model = functional(lambda x: head(shared(inner(shared(x)))))
+    release = published(model, fleet, no_broker)
+    assert np.abs(actions_of(release, UNSEEN) - acted(model)).max() < 1e-5
+
+
+def test_mixed_precision_runs_on_its_float32_weights(fleet, no_broker):
+    hidden = [layers.Dense(size, "relu", dtype="mixed_bfloat16") for size in (32, 2)]
+    model = keras.Sequential([keras.Input((6,)), *hidden])
+    expected = keras.ops.convert_to_numpy(keras.ops.cast(model(UNSEEN), "float32"))
+    assert rms(actions_of(published(model, fleet, no_broker), UNSEEN) - expected) < 0.05
+
+
+def test_keep_exact_under_a_budget(fleet, no_broker):
+    model, options = network(), {"action_error": 0.01, "observations": X}
+    release = published(model, fleet, no_broker, keep_exact=["dense.*"], **options)
+    assert np.array_equal(release.weights["dense.weight"].T, model.layers[1].get_weights()[0])
+    assert not np.array_equal(release.weights["dense_1.weight"].T, model.layers[2].get_weights()[0])
+
+
+def test_a_reused_callback_sends_only_what_was_fitted(fleet, no_broker):
+    callback = PublishCallback(fleet, no_broker, every_s=3600)
+    trained(callback)
+    network().fit(X, Y, epochs=1, initial_epoch=1, verbose=0, callbacks=[callback])
+    assert callback.receipt.version == 2
+    model = trained(callback, layers.Dense(3))
+    with Publisher(fleet, no_broker) as publisher:
+        assert np.abs(actions_of(publisher.latest, UNSEEN) - acted(model)).max() < 1e-5
+
+
+def test_fitting_is_left_alone(fleet, no_broker):
+    plain = trained(keras.callbacks.Callback(), layers.Dropout(0.2, seed=1), shuffle=False)
+    callback = PublishCallback(fleet, no_broker, every_s=0)
+    model = trained(callback, layers.Dropout(0.2, seed=1), shuffle=False)
+    assert np.array_equal(acted(model), acted(plain)) and callback.receipt.version >= 16
+
+
+def test_a_new_normaliser_reaches_predict_in_a_frozen_model_in_a_dict():
+    trainers, robots = network(), network()
+    trainers.layers[0].adapt(X)
+    robots.trainable = False
+    robots.predict(UNSEEN, verbose=0)
+    load_into({"actor": robots}, release_of({"actor": trainers}))
+    assert np.array_equal(acted(robots), acted(trainers))
+    assert np.abs(robots.predict(UNSEEN, verbose=0) - acted(trainers)).max() < 1e-5
+    with pytest.raises(EdgePulseError, match="build it"):
+        release_of({"actor": trainers, "critic": keras.Sequential([layers.Dense(2)])})
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="it needs TensorFlow")
+def test_a_gradient_tape_loop_on_a_module_that_holds_a_keras_model(fleet, no_broker):
+    import tensorflow as tf
+
+    trainers, robots = tf.Module(), tf.Module()
+    for module in trainers, robots:
+        module.scale, module.actor = tf.Variable(1.0), network()
+    model, optimizer = trainers.actor, keras.optimizers.SGD(0.1)
+    with PublishCallback(fleet, no_broker) as callback:
+        for step in tf.range(3):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((model(X) - Y) ** 2)
+            optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+            callback(model, step)
+    with Publisher(fleet, no_broker) as publisher:
+        assert np.abs(actions_of(publisher.latest, UNSEEN) - acted(model)).max() < 1e-5
+    assert np.array_equal(acted(load_into(robots, release_of(trainers)).actor), acted(model))

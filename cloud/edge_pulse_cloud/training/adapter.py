@@ -97,16 +97,17 @@ class Adapter:
         self._schedule.open()
         return self
 
-    def __exit__(self, error_type: object, *_: object) -> None:
-        self._schedule.close(publish_last=error_type is None)  # an update may be half done
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._schedule.close(ended_by=error_type)
 
-    def _release(self, actor: Actor, act: Act, step: int, seen: Any = None) -> Checkpoint:
+    def _release(self, actor: Actor, act: Act | None, step: int, seen: Any = None) -> Checkpoint:
         """`seen` are the trainer's own observations: rows, or sequences of rows."""
-        if actor.description and not acts_alike(actor, act):
+        if actor.description and act and not acts_alike(actor, act):
             actor = Actor(actor.weights, None, "it does more than its layers show")
         weights, metadata = self._precision.prepare(actor.weights), {"step": step}
         if (description := actor.description) is None:
             return self._plain(Checkpoint(weights, {}, metadata, self._identity, []), actor.reason)
+        self._reason = ""
         if (joints := self._identity.joints) and len(joints) != description.action_size:
             raise EdgePulseError(
                 f"there are {len(joints)} joints and {description.action_size} actions; "
@@ -134,20 +135,20 @@ class Adapter:
         return release
 
 
-def acts_alike(actor: Actor, act: Act) -> bool:
+def acts_alike(actor: Actor, act: Act, spread: float = 1.0) -> bool:
     """Whether a robot would act as the trainer does, so that no wrong conversion is ever sent."""
     assert actor.description is not None
-    rows = _rows(actor)
+    rows = _rows(actor, spread)
     ours = _replayed(actor.description, actor.weights, rows)
     theirs = to_array("actions", act(rows)).astype(np.float32)
     return ours.shape == theirs.shape and np.allclose(ours, theirs, _TOLERANCE, _TOLERANCE)
 
 
-def _rows(actor: Actor) -> Array:
+def _rows(actor: Actor, spread: float = 1.0) -> Array:
     """Like those that the normaliser has seen, since others might saturate every action."""
     assert actor.description is not None
     shape = _CHECKED_ROWS, actor.description.observation_size
-    rows, weights = np.random.default_rng(0).standard_normal(shape), actor.weights
+    rows, weights = spread * np.random.default_rng(0).standard_normal(shape), actor.weights
     match actor.description.steps[0]:
         case Standardize(mean, std):
             rows = weights[mean] + rows * weights[std]

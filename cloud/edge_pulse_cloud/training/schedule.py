@@ -3,6 +3,7 @@
 import atexit
 import logging
 import math
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -42,7 +43,7 @@ class Schedule:
         """Wrong settings raise here, before training has cost anything."""
         if self._publisher is None:
             self._publisher, self._due_s = self._new_publisher(), -math.inf
-            atexit.register(self.close)  # after the Publisher's own, so that it runs first
+            atexit.register(self._close_at_exit)  # after the Publisher's own, so it runs first
 
     def offer(self, make: Make, step: int) -> None:
         self.open()
@@ -71,13 +72,18 @@ class Schedule:
         self._is_failing = False
         return release
 
-    def close(self, publish_last: bool = True) -> None:
+    def close(self, publish_last: bool = True, ended_by: type[BaseException] | None = None) -> None:
+        """After an exception nothing more is published, since an update may be half done."""
         if (publisher := self._publisher) is None:
             return
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         try:
-            if self._skipped and publish_last:
+            if self._skipped and publish_last and not ended_by:
                 self.publish(*self._skipped, is_final=True)
         finally:
             self._publisher = self._skipped = None
-            publisher.close()
+            publisher.__exit__(ended_by)  # which does not wait for devices after Ctrl-C
+
+    def _close_at_exit(self) -> None:
+        is_interactive = hasattr(sys, "ps1")  # where the last exception ended nothing
+        self.close(ended_by=None if is_interactive else getattr(sys, "last_type", None))
