@@ -120,7 +120,7 @@ def _fitting(
 def _converted(array: Array, target: Any, what: str) -> Array:
     """Always a copy, since a framework may take the memory over and write to it."""
     held = target.dtype if hasattr(target, "dtype") else np.asarray(target).dtype
-    dtype = getattr(held, "name", held)  # Keras has only the name
+    dtype = str(getattr(held, "name", held))  # Keras has only the name
     if not hasattr(ml_dtypes, dtype) and dtype not in np.sctypeDict:
         raise EdgePulseError(f"{what} cannot go into a {dtype}; leave that out of the tree")
     with np.errstate(all="ignore"):

@@ -16,6 +16,7 @@ from edge_pulse.codec.tensors import MAX_TENSORS, TensorSet, is_instance
 from edge_pulse.errors import EdgePulseError
 
 _MOST_DEPTH = 64
+_UNNAMED = re.compile(r"variable(_\d+)?")
 
 
 def named_tensors(weights: object) -> Mapping[str, Any]:
@@ -106,18 +107,18 @@ def _children(node: Any) -> Iterable[tuple[object, object]] | None:
 def _keras_weights(variables: Sequence[Any]) -> Iterator[tuple[str, object]]:
     """Keras numbers its layers across a process, so they are numbered afresh within the model."""
     counts: Counter[str] = Counter()
-    last_owner, layer, names = None, "", set[str]()
+    layers: list[tuple[str, dict[str, object]]] = []
     for variable in variables:
         owner, _, name = variable.path.rpartition("/")
-        if owner != last_owner or name in names:
-            stem = re.sub(r"_\d+$", "", owner.rpartition("/")[2]) or "layer"
-            layer = f"{stem}_{counts[stem]}" if counts[stem] else stem
-            counts[stem] += 1
-            last_owner, names = owner, set()
-        names.add(name)
-        # A variable without a name is numbered too.
-        yield f"{layer}.{_unnumbered(name, len(names) - 1)}", variable
-
-
-def _unnumbered(name: str, place: int) -> str:
-    return f"variable_{place}" if re.fullmatch(r"variable(_\d+)?", name) else name
+        if not layers or owner != layers[-1][0] or name in layers[-1][1]:
+            layers.append((owner, {}))
+        layers[-1][1][name] = variable
+    for owner, owned in layers:
+        stem = re.sub(r"_\d+$", "", owner.rpartition("/")[2]) or "layer"
+        layer = f"{stem}_{counts[stem]}" if counts[stem] else stem
+        counts[stem] += 1
+        # Variables without names go in order of creation, since Keras lists frozen ones last.
+        unnamed = sorted(filter(_UNNAMED.fullmatch, owned), key=lambda name: (len(name), name))
+        renamed = {name: f"variable_{place}" for place, name in enumerate(unnamed)}
+        for name, variable in owned.items():
+            yield f"{layer}.{renamed.get(name, name)}", variable

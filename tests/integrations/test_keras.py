@@ -216,3 +216,14 @@ def test_a_gradient_tape_loop_on_a_module_that_holds_a_keras_model(fleet, no_bro
     with Publisher(fleet, no_broker) as publisher:
         assert np.abs(actions_of(publisher.latest, UNSEEN) - acted(model)).max() < 1e-5
     assert np.array_equal(acted(load_into(robots, release_of(trainers)).actor), acted(model))
+
+
+def test_freezing_does_not_swap_variables_without_names():
+    def layer_of(trainable, *values):
+        layer = keras.Layer()
+        for value, is_trained in zip(values, (trainable, True), strict=True):
+            layer.add_weight(shape=(), trainable=is_trained).assign(value)
+        return layer
+
+    frozen = load_into(layer_of(False, 0, 0), release_of(layer_of(True, 1, 2)))
+    assert frozen.non_trainable_weights[0].numpy() == 1

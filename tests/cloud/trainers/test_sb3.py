@@ -271,3 +271,11 @@ def test_wrappers_that_a_robot_must_repeat_are_named(fleet, no_broker, caplog):
     model = make_model(wrapper=lambda env: wrappers.NormalizeObservation(lopsided(env)))
     model.learn(1, callback=PublishCallback(fleet, no_broker))
     assert "do not include NormalizeObservation, RescaleAction," in caplog.text
+
+
+def test_a_program_may_clear_the_receipt(fleet, no_broker):
+    callback = PublishCallback(fleet, no_broker)
+    make_model().learn(1, callback=callback)
+    assert callback.receipt
+    callback.receipt = None
+    assert callback.receipt is None
