@@ -83,8 +83,8 @@ def encode_into(
         out = open_file(sum(new[name].nbytes for name in changed))
         out.write(bytes(_HEADER_BYTES) + write_directory(old, new))
         with Background(threads) as background:
-            old.start_summing(background)
             new.start_hashing(background)
+            old.start_summing(background)
             background.finish()
             records = _records(old, new, changed, has_moves=newest_format >= MOVES_FORMAT)
             for skipped, (mode, body) in background.in_order(records):

@@ -173,7 +173,8 @@ class TensorSet(Mapping[str, Array]):
         return cls.with_hashes(arrays, hashes)
 
     def start_hashing(self, background: Background) -> None:
-        for name, array in self._arrays.items():
+        # The largest first, or one thread would still be at it when the others are done.
+        for name, array in sorted(self._arrays.items(), key=lambda item: -item[1].nbytes):
             if self.hashes[name].full is None:
                 background.start(partial(self.hash_of, name), array.nbytes)
 
