@@ -1,4 +1,4 @@
-"""Writes Mosquitto's password file and ACL for a fleet's publishers and enrolled devices."""
+"""Writes Mosquitto's password file and ACL for a fleet's publishers, devices and trainers."""
 
 import base64
 import hashlib
@@ -19,6 +19,7 @@ from edge_pulse.keys.key_files import (
     read_key_file,
     replace_file,
 )
+from edge_pulse.keys.trainers import EnrolledTrainer, trainers_in_good_standing
 from edge_pulse.names import escaped
 from edge_pulse.protocol.topics import topic_level
 from edge_pulse.trust.credentials import Fleet
@@ -46,7 +47,14 @@ def write_access(fleet_folder: Path, out: Path, password_path: Callable[[str], P
     """`password_path(user)` is where a new password is left, to be handed out."""
     with changing_trust(fleet_folder) as (fleet, _):
         devices = devices_in_good_standing(fleet_folder, fleet)
+        trainers = {
+            escaped(trainer.certificate.name): trainer
+            for trainer in trainers_in_good_standing(fleet_folder, fleet)
+        }
         keys = {CLOUD_USER: b""} | {escaped(d.name): d.signing_key for d in devices}
+        if shared := keys.keys() & trainers.keys():  # release 0.1.0 enrolls such a device
+            raise EdgePulseError(f"{min(shared)} is both a device and a trainer; revoke that name")
+        keys |= {user: trainer.certificate.signing_key for user, trainer in trainers.items()}
         hashes = _read_hashes(out / PASSWORDS_FILE)
         owners = _read_owners(out, fleet, is_foreign=bool(hashes.keys() - keys.keys()))
         removed = [user for user, key in owners.items() if keys.get(user) != key]
@@ -62,7 +70,7 @@ def write_access(fleet_folder: Path, out: Path, password_path: Callable[[str], P
         # In this order, a run that is cut short is finished by the next.
         replace_file(out / PASSWORDS_FILE, table.encode(errors="surrogateescape"), kept_mode=0o777)
         replace_file(out / _OWNERS_FILE, encoded(_Owners(KEY_FILE_FORMAT, fleet.id, keys)))
-        replace_file(out / ACL_FILE, _acl(fleet.id, list(keys)).encode(), kept_mode=0o777)
+        replace_file(out / ACL_FILE, _acl(fleet.id, list(keys), trainers).encode(), kept_mode=0o777)
     return Logins([user for user in keys if user not in added], added, removed)
 
 
@@ -97,22 +105,27 @@ def _hashed(password: str) -> str:
     return f"$7${_PBKDF2_ROUNDS}${parts}"
 
 
-def _acl(fleet_id: str, users: list[str]) -> str:
+def _acl(fleet_id: str, users: list[str], trainers: dict[str, EnrolledTrainer]) -> str:
     lines = ["# Written by edge-pulse mosquitto, which replaces it. What is not listed is denied."]
     for user in users:
+        own, channels = topic_level(unquote(user)), ["+"]
         if user == CLOUD_USER:
             rights = {
                 "readwrite": ["head"],
                 "write": ["step", "chunk/+/+", "to/+"],
                 "read": ["from/+", "up/+"],
             }
+        elif user in trainers:
+            rights = {"read": [f"to/{own}"], "write": [f"from/{own}"]}
+            channels = [*map(topic_level, trainers[user].channels)] or channels
         else:
-            own = topic_level(unquote(user))
             rights = {
                 "read": ["head", "step", "chunk/+/+", f"to/{own}"],
                 "write": [f"from/{own}", f"up/{own}"],
             }
         lines += ["", f"user {user}"]
         for right, topics in rights.items():
-            lines += [f"topic {right} ep/{fleet_id}/+/{topic}" for topic in topics]
+            lines += [
+                f"topic {right} ep/{fleet_id}/{c}/{topic}" for c in channels for topic in topics
+            ]
     return "\n".join([*lines, ""])

@@ -18,6 +18,7 @@ from edge_pulse.codec.formats import MOVES_FORMAT
 from edge_pulse.codec.threads import usable_threads
 from edge_pulse.codec.wire import Stretch
 from edge_pulse.errors import EdgePulseError, NoMemoryError
+from edge_pulse.protocol.patch_lists import read_transfer
 from edge_pulse.protocol.publisher.plan import Data
 
 ANY_SIZE = 2**62  # our own patches; the size was checked when they were published
@@ -70,27 +71,40 @@ class Coder:
             return self._replay(base, patches, spend=True)
         return self._replay(base, patches, spend=False)
 
+    def apply(self, content: TensorSet, transfer: Data, max_bytes: int) -> TensorSet:
+        """For patches from elsewhere. `content` is left as it is."""
+        data = self._stoppable(lambda at, size: bytes(transfer[at : at + size]), len(transfer))
+        headroom = Headroom()
+        for patch in read_transfer(data):
+            content = _decode(Base(content, headroom, spend=False), patch, max_bytes)
+        return content
+
     def _replay(self, content: TensorSet, patches: Sequence[Blob], spend: bool) -> TensorSet:
         headroom = Headroom()
         for patch in patches:
             if content.nbytes > cache.MAX_BYTES:
                 content = LargeContent(content)
-            content = self._decode(Base(content, headroom, spend), patch)
+            data = self._stoppable(patch.read, len(patch))
+            content = _decode(Base(content, headroom, spend), data, ANY_SIZE)
         return content
 
-    def _decode(self, old: TensorSet, patch: Blob) -> TensorSet:
+    def _stoppable(self, read: Callable[[int, int], bytes], size: int) -> Stretch:
         def fetch(start: int, size: int) -> bytes:
             self._go_on()
-            return patch.read(start, size)
+            return read(start, size)
 
-        try:
-            return codec.decode(old, Stretch(fetch, len(patch)), max_bytes=ANY_SIZE)
-        except NoMemoryError as error:
-            raise MemoryError(str(error)) from None
+        return Stretch(fetch, size)
 
     def _go_on(self) -> None:
         if self._is_stopped:
             raise EdgePulseError("this publisher is closing; another will make the transfer")
+
+
+def _decode(old: TensorSet, patch: Stretch, max_bytes: int) -> TensorSet:
+    try:
+        return codec.decode(old, patch, max_bytes=max_bytes)
+    except NoMemoryError as error:
+        raise MemoryError(str(error)) from None
 
 
 class _Watched(io.BufferedRandom):

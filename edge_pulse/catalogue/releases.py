@@ -108,14 +108,27 @@ class Releases:
         build: Callable[[TensorSet], TensorSet],
         who: str = "",
         newest_format: int = NEWEST_FORMAT,
+        then: Callable[[Entry], None] = lambda _: None,
     ) -> Entry:
-        """Store `build(previous content)` as the next version. Nothing may write to it again."""
+        """Store `build(previous content)` as the next version. Nothing may write to it again.
+
+        `then` runs in the same transaction, which it undoes by raising.
+        """
         previous = EMPTY
         with suppress(StoreError):  # damaged history must not stop new releases
             previous = (self.newest_content() or (None, EMPTY))[1]
         content = build(previous)
         del previous  # another writer may overtake it, and it would be one copy more
-        return self._db.write(lambda: self._add(content, who, newest_format))
+
+        def store() -> Entry:
+            then(entry := self._add(content, who, newest_format))
+            return entry
+
+        return self._db.write(store)
+
+    def patched(self, base: bytes, transfer: Data, max_bytes: int) -> TensorSet:
+        """Apply another's transfer to a content of this channel, or to none."""
+        return self._coder.apply(self._tensors(base) if base else EMPTY, transfer, max_bytes)
 
     def stop(self) -> None:
         """Make another thread's long call fail soon. Nothing can be coded afterwards."""

@@ -88,6 +88,10 @@ ADD_ACTION_ERRORS = """CREATE TABLE IF NOT EXISTS action_errors (channel TEXT NO
 # The releases that not every device can read, by their tags, with the patch format that they need.
 ADD_LEAST_FORMATS = """CREATE TABLE IF NOT EXISTS least_formats (channel TEXT NOT NULL,
     tag BLOB NOT NULL, format INTEGER NOT NULL, UNIQUE (channel, tag))"""
+# The releases that trainers submitted, so that none is released twice.
+ADD_SUBMISSIONS = """CREATE TABLE IF NOT EXISTS submissions (channel TEXT NOT NULL,
+    trainer TEXT NOT NULL, id BLOB NOT NULL, version INTEGER NOT NULL, digest BLOB NOT NULL,
+    UNIQUE (channel, trainer, id))"""
 # In the reports' file. Release 0.1.0 leaves it alone, so a row holds only for its own instance.
 ADD_SOFTWARE = """CREATE TABLE IF NOT EXISTS software (channel TEXT NOT NULL, name TEXT NOT NULL,
     instance BLOB NOT NULL, software TEXT NOT NULL, newest_format INTEGER NOT NULL,

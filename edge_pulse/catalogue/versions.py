@@ -6,12 +6,13 @@ from typing import NamedTuple
 import msgspec
 
 from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.schema import ADD_ACTION_ERRORS, ADD_LEAST_FORMATS
+from edge_pulse.catalogue.schema import ADD_ACTION_ERRORS, ADD_LEAST_FORMATS, ADD_SUBMISSIONS
 from edge_pulse.errors import StoreError
 from edge_pulse.protocol.messages import COMMON_FORMAT, MAX_VERSION
 
 MAX_ALIASES = 1024
 MAX_PUBLISHED_ENTRIES = 100_000  # per channel
+MAX_SUBMISSIONS = 10_000  # per channel
 MAX_SPARES = 4  # former stable releases that no rule names, and as many others
 
 # Every version that can still be served, with the version under which its content was published.
@@ -162,6 +163,20 @@ class Versions:
             return COMMON_FORMAT
         query = "SELECT format FROM least_formats WHERE channel = ?1 AND tag = ?2"
         return max(self._highest(query, tag), COMMON_FORMAT)
+
+    def note_submitted(self, trainer: str, id: bytes, content: Content) -> None:
+        self._db.run(ADD_SUBMISSIONS)
+        row = self._channel, trainer, id, *content
+        self._db.run("INSERT INTO submissions VALUES (?, ?, ?, ?, ?)", *row)
+        self._db.keep_last(MAX_SUBMISSIONS, "submissions", "channel = ?", self._channel)
+
+    def submitted(self, trainer: str, id: bytes | None = None) -> Content | None:
+        """The release that a trainer's submission became. Without an id, its last one."""
+        if not self._db.exists("sqlite_master WHERE name = 'submissions'"):
+            return None
+        which, values = ("AND id = ?3", [id]) if id is not None else ("", [])
+        rows = f"submissions WHERE channel = ?1 AND trainer = ?2 {which}"
+        return self._content(f"(SELECT version AS origin, digest FROM {rows})", trainer, *values)
 
     def published_count(self) -> int:
         return self._highest("SELECT count(*) FROM published WHERE channel = ?1")

@@ -1,6 +1,7 @@
-"""Makes a fleet, and enrolls its devices."""
+"""Makes a fleet, and enrolls its devices and trainers."""
 
 import secrets
+from collections.abc import Iterable
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -10,10 +11,13 @@ from edge_pulse.errors import EdgePulseError, MessageError
 from edge_pulse.keys.changes import changing_trust, checked_reason, log_change
 from edge_pulse.keys.folders import (
     DEVICE_KEY_FILE,
+    DEVICES_FOLDER,
     FLEET_FILE,
     PRIVATE_KEY_FILE,
     PUBLISHER_KEY_FILE,
     ROOT_KEY_FILE,
+    TRAINER_KEY_FILE,
+    TRAINERS_FOLDER,
     Folder,
     devices_in_good_standing,
     load_device,
@@ -34,15 +38,18 @@ from edge_pulse.keys.key_files import (
     PublisherKeyFile,
     RequestFile,
     RootKeyFile,
+    TrainerKeyFile,
+    TrainerRecordFile,
     create_key_files,
 )
 from edge_pulse.keys.requests import fingerprint
-from edge_pulse.names import checked_name
+from edge_pulse.names import checked_name, some_names
 from edge_pulse.trust import cipher
 from edge_pulse.trust.credentials import (
     Certificate,
     DeviceIdentity,
     Fleet,
+    TrainerCertificate,
     founded_by,
     public_half,
     sign_statement,
@@ -100,6 +107,43 @@ def enroll_device(
     return load_device(out)
 
 
+def enroll_trainer(
+    fleet_folder: Folder,
+    name: str,
+    out_folder: Folder,
+    channels: Iterable[str] = (),
+    root_key_file: Folder | None = None,
+    reason: str = "",
+) -> Fleet:
+    """Make a credential that submits releases to these channels, or else to any."""
+    path, out = path_of(fleet_folder), path_of(out_folder)
+    name, reason = checked_name("trainer", name), checked_reason(reason)
+    allowed = tuple(sorted({checked_name("channel", channel) for channel in channels}))
+    if (out / FLEET_FILE).exists():
+        raise EdgePulseError(f"{out} is a fleet folder; give the trainer a folder of its own")
+    record = record_path(path, name, TRAINERS_FOLDER)
+    signing, wrapping = Ed25519PrivateKey.generate(), X25519PrivateKey.generate()
+    with changing_trust(path, record.parent, record) as (fleet, _):
+        root = load_root_key(fleet, root_key_path(path, root_key_file))
+        _refuse_if_enrolled(path, name)
+        trainer = TrainerCertificate(name, public_half(signing), public_half(wrapping))
+        certificate = sign_statement(trainer, fleet.id, root)
+        keys = TrainerKeyFile(
+            KEY_FILE_FORMAT,
+            FleetFile.of(fleet),
+            certificate,
+            signing.private_bytes_raw(),
+            wrapping.private_bytes_raw(),
+            cipher.as_trainer_sees(fleet, trainer.signing_key).content_key,
+            allowed,
+        )
+        recorded = TrainerRecordFile(KEY_FILE_FORMAT, certificate, allowed)
+        create_key_files({record: recorded, out / TRAINER_KEY_FILE: keys})
+        where = some_names(allowed) or "any channel"
+        log_change(path, "enroll", name, f"trainer for {where}. {reason}".strip())
+    return fleet
+
+
 def enroll_request(
     fleet_folder: Folder,
     name: str,
@@ -145,7 +189,9 @@ def enroll_request(
 
 
 def _refuse_if_enrolled(fleet_folder: Path, name: str) -> None:
-    if record_path(fleet_folder, name).exists():
+    """Devices and trainers share one set of names, as they do topics and logins."""
+    kinds = DEVICES_FOLDER, TRAINERS_FOLDER
+    if any(record_path(fleet_folder, name, among).exists() for among in kinds):
         raise EdgePulseError(
             f"{name!r} is already enrolled in {fleet_folder}; choose another name, or revoke it"
         )

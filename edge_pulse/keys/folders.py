@@ -41,13 +41,15 @@ PUBLISHER_KEY_FILE = "publisher.key"
 DEVICE_KEY_FILE = "device.key"
 PRIVATE_KEY_FILE = "private.key"  # with the next, in place of device.key
 ENROLMENT_FILE = "enrolment.json"
+TRAINER_KEY_FILE = "trainer.key"
 DEVICES_FOLDER = "devices"
+TRAINERS_FOLDER = "trainers"
 
 _MAKE_FLEET = "pass a fleet folder, or make one with: edge-pulse init FLEET_DIR"
 _MAKE_DEVICE = (
     "pass a device folder, or make one with: edge-pulse enroll FLEET_DIR NAME --out DEVICE_DIR"
 )
-_RESTORE = "restore it from a backup of the fleet folder"
+RESTORE = "restore it from a backup of the fleet folder"
 
 
 def path_of(folder: Folder) -> Path:
@@ -56,18 +58,18 @@ def path_of(folder: Folder) -> Path:
     return Path(folder).expanduser().absolute()  # the program may change its folder later
 
 
-def record_path(fleet_folder: Path, name: str) -> Path:
-    return fleet_folder / DEVICES_FOLDER / f"{escaped(name)}.json"
+def record_path(fleet_folder: Path, name: str, among: str = DEVICES_FOLDER) -> Path:
+    return fleet_folder / among / f"{escaped(name)}.json"
 
 
-def enrolled_names(fleet_folder: Path) -> list[str]:
-    records = (fleet_folder / DEVICES_FOLDER).glob("*.json")
+def enrolled_names(fleet_folder: Path, among: str = DEVICES_FOLDER) -> list[str]:
+    records = (fleet_folder / among).glob("*.json")
     return sorted(unquote(record.name.removesuffix(".json")) for record in records)
 
 
 def recorded_certificate(fleet_folder: Path, name: str) -> bytes:
     path = record_path(fleet_folder, name)
-    return read_key_file(CertificateFile, path, _RESTORE).certificate
+    return read_key_file(CertificateFile, path, RESTORE).certificate
 
 
 def recorded_device(fleet_folder: Path, fleet: Fleet, name: str) -> Certificate:
@@ -76,7 +78,7 @@ def recorded_device(fleet_folder: Path, fleet: Fleet, name: str) -> Certificate:
         return open_statement(Certificate, certificate, fleet.id, fleet.root_keys)
     except MessageError as error:
         path = record_path(fleet_folder, name)
-        raise StoreError(f"{path} is damaged ({error}); {_RESTORE}") from error
+        raise StoreError(f"{path} is damaged ({error}); {RESTORE}") from error
 
 
 def devices_in_good_standing(fleet_folder: Path, fleet: Fleet) -> list[Certificate]:
@@ -113,14 +115,14 @@ def load_fleet(folder: Folder) -> Fleet:
 
 def load_keys(path: Path) -> tuple[Fleet, Ed25519PrivateKey]:
     """Return the fleet, and the folder's signing key whether or not that is still trusted."""
-    public = read_key_file(FleetFile, path / FLEET_FILE, _MAKE_FLEET)
-    file = read_key_file(PublisherKeyFile, path / PUBLISHER_KEY_FILE, _RESTORE)
+    public = read_key_file(FleetFile, path / FLEET_FILE, _unless_trainers(path, _MAKE_FLEET))
+    file = read_key_file(PublisherKeyFile, path / PUBLISHER_KEY_FILE, RESTORE)
     if public != read_key_file(FleetFile, path / FLEET_FILE, _MAKE_FLEET):
         return load_keys(path)  # trust changed between the two reads
     try:
         fleet = _fleet_of(public, file.content_key)
     except MessageError as error:
-        raise StoreError(f"{path / FLEET_FILE} is damaged ({error}); {_RESTORE}") from error
+        raise StoreError(f"{path / FLEET_FILE} is damaged ({error}); {RESTORE}") from error
     keys = file.coming if file.coming and file.coming.epoch == fleet.trust.epoch else file
     signing = Ed25519PrivateKey.from_private_bytes(keys.signing_key)
     return replace(fleet, content_key=keys.content_key), signing
@@ -140,7 +142,7 @@ def load_publisher(folder: Folder) -> PublisherIdentity:
     fleet, signing = load_keys(path)
     if public_half(signing) not in fleet.trust.signing_keys:
         raise StoreError(
-            f"{path / PUBLISHER_KEY_FILE} is not this fleet's key, or no longer; {_RESTORE}, or "
+            f"{path / PUBLISHER_KEY_FILE} is not this fleet's key, or no longer; {RESTORE}, or "
             "make a new one with: edge-pulse rotate FLEET_DIR"
         )
     certificates = set()
@@ -177,17 +179,28 @@ def load_device(folder: Folder) -> DeviceIdentity:
     if os.access(path.with_name(PRIVATE_KEY_FILE), os.F_OK) and not path.exists():
         path, keys = path.with_name(ENROLMENT_FILE), _own_keys(path.parent)
     else:
-        keys = read_key_file(DeviceKeyFile, path, _MAKE_DEVICE)
+        keys = read_key_file(DeviceKeyFile, path, _unless_trainers(path.parent, _MAKE_DEVICE))
+    return identity_in(keys, Certificate, path, "enroll the device again")
+
+
+def identity_in(
+    keys: DeviceKeyFile, kind: type[Certificate], path: Path, remedy: str
+) -> DeviceIdentity:
     signing = Ed25519PrivateKey.from_private_bytes(keys.signing_key)
     try:
         fleet = _fleet_of(keys.fleet, keys.content_key)
-        device = open_statement(Certificate, keys.certificate, fleet.id, fleet.root_keys)
+        device = open_statement(kind, keys.certificate, fleet.id, fleet.root_keys)
         if device.signing_key != public_half(signing):
             raise MessageError("its certificate is for another device's key")
     except MessageError as error:
-        raise StoreError(f"{path} is damaged ({error}); enroll the device again") from error
+        raise StoreError(f"{path} is damaged ({error}); {remedy}") from error
     wrapping = X25519PrivateKey.from_private_bytes(keys.wrapping_key)
     return DeviceIdentity(fleet, device.name, signing, wrapping, keys.certificate)
+
+
+def _unless_trainers(folder: Path, remedy: str) -> str:
+    is_trainers = os.access(folder / TRAINER_KEY_FILE, os.F_OK)
+    return "this is a trainer's folder, which can only publish; " * is_trainers + remedy
 
 
 def _fleet_of(public: FleetFile, content_key: bytes | None) -> Fleet:

@@ -78,6 +78,14 @@ class DeviceKeyFile(KeyFile, frozen=True):
     content_key: Key | None
 
 
+class TrainerRecordFile(CertificateFile, frozen=True):
+    channels: tuple[str, ...]  # none stands for all
+
+
+class TrainerKeyFile(DeviceKeyFile, frozen=True):
+    channels: tuple[str, ...]  # only for an early error; the fleet folder's record decides
+
+
 class PrivateKeyFile(KeyFile, frozen=True):
     """The keys that a device made for itself."""
 

@@ -16,6 +16,7 @@ from edge_pulse.keys.folders import (
     FLEET_FILE,
     FORKS_FILE,
     PUBLISHER_KEY_FILE,
+    TRAINERS_FOLDER,
     Folder,
     devices_in_good_standing,
     load_root_key,
@@ -33,6 +34,7 @@ from edge_pulse.keys.key_files import (
     RootKeyFile,
     replace_key_file,
 )
+from edge_pulse.keys.trainers import recorded_trainer
 from edge_pulse.names import checked_name
 from edge_pulse.trust.credentials import (
     MAX_REVOKED,
@@ -77,15 +79,18 @@ def rotate_keys(
 def revoke_device(
     folder: Folder, name: str, root_key_file: Folder | None = None, reason: str = ""
 ) -> Fleet:
-    """Stop hearing a device, and giving it keys. Its name may then be enrolled anew."""
+    """Stop hearing a device or trainer, and giving it keys. Its name may then be enrolled anew."""
     path, name, reason = path_of(folder), checked_name("device", name), checked_reason(reason)
     with changing_trust(path) as (fleet, signing):
-        record = record_path(path, name)
-        if not record.exists():
+        if (record := record_path(path, name)).exists():
+            key = recorded_device(path, fleet, name).signing_key
+        elif (record := record_path(path, name, TRAINERS_FOLDER)).exists():
+            key = recorded_trainer(path, fleet, name).certificate.signing_key
+        else:
             raise EdgePulseError(
                 f"{name!r} is not enrolled in {path}, or is revoked already; see edge-pulse status"
             )
-        key, revoked = recorded_device(path, fleet, name).signing_key, _revoked(path, fleet)
+        revoked = _revoked(path, fleet)
         # If it is listed already, this finishes a revocation that was cut short.
         if key not in fleet.revoked_device_keys:
             root = load_root_key(fleet, root_key_path(path, root_key_file))
@@ -98,7 +103,7 @@ def revoke_device(
             trust = TrustList(fleet.trust.epoch + 1, fleet.trust.signing_keys, listed)
             fleet = _commit(path, fleet, signing, sign_statement(trust, fleet.id, root), signing)
         try:
-            _forget(path, name, _detail(fleet, reason))
+            _forget(path, name, record, _detail(fleet, reason))
         except StoreError as error:
             raise StoreError(
                 f"{name!r} is revoked, but that is not logged and its pins remain: {error}, then "
@@ -137,18 +142,17 @@ def _revoked(folder: Path, fleet: Fleet) -> tuple[bytes, ...]:
 def _forget_revoked(folder: Path, fleet: Fleet, detail: str) -> None:
     for name in names_with(folder, fleet, fleet.revoked_device_keys):
         with suppress(StoreError):  # the list alone already shuts the device out
-            _forget(folder, name, detail)
+            _forget(folder, name, record_path(folder, name), detail)
 
 
 def _detail(fleet: Fleet, reason: str) -> str:
     return f"trust epoch {fleet.trust.epoch}. {reason}".strip()
 
 
-def _forget(folder: Path, name: str, detail: str) -> None:
+def _forget(folder: Path, name: str, record: Path, detail: str) -> None:
     with Catalogue.open(folder) as catalogue, catalogue.writing():
         catalogue.forget_device(name)
         catalogue.audit.append(operator(), "revoke", None, name, detail=detail)
-    record = record_path(folder, name)
     record.unlink()
     sync_path(record.parent)
 

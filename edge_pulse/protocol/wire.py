@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from edge_pulse.errors import MessageError, OtherKeysError
 from edge_pulse.protocol.messages import (
     MAX_CHUNKS,
+    MAX_LISTS_PER_REPLY,
     MAX_MESSAGE_BYTES,
     Chunk,
     CrowdOffer,
@@ -29,6 +30,7 @@ from edge_pulse.protocol.messages import (
     Status,
 )
 from edge_pulse.protocol.reports import Answer, CalledBody, Farewell, Report, ReportBody
+from edge_pulse.protocol.submissions import Ruling, Submission, TrainerPiece
 from edge_pulse.trust import cipher
 from edge_pulse.trust.credentials import (
     SIGNATURE_BYTES,
@@ -43,7 +45,7 @@ WIRE_FORMAT = 1
 MAX_REQUEST_BYTES = 2048
 
 FromDevice = Status | Fetch | Report | Farewell
-Message = Head | Chunk | Offer | Answer | Grant | Piece | Pull | FromDevice
+Message = Head | Chunk | Offer | Answer | Grant | Piece | Pull | FromDevice | Submission | Ruling
 _KINDS: dict[int, type[Message | TrustList]] = dict(
     enumerate(
         (
@@ -62,13 +64,17 @@ _KINDS: dict[int, type[Message | TrustList]] = dict(
             CrowdOffer,
             RunPiece,
             Format3Chunk,
+            Submission,
+            TrainerPiece,
+            Ruling,
         ),
         start=1,
     )
 )
 _NUMBERS = {kind: number for number, kind in _KINDS.items()}
 _Signed = TypeVar("_Signed", bound=Message)
-_Part = TypeVar("_Part", Chunk, Piece)
+_Part = TypeVar("_Part", bound=Chunk | Piece)
+_Holder = TypeVar("_Holder", bound=Certificate)
 
 
 class Wire:
@@ -85,7 +91,7 @@ class Wire:
 
     def seal(self, message: Message) -> bytes:
         if isinstance(message, Chunk) or (isinstance(message, Piece) and message.data):
-            message = msgspec.structs.replace(message, data=self._encrypted(message.data))
+            message = msgspec.structs.replace(message, data=self.encrypted(message.data))
         kind = bytes([WIRE_FORMAT, _NUMBERS[type(message)]])
         return self.signed(kind + msgspec.msgpack.encode(message))
 
@@ -93,13 +99,13 @@ class Wire:
         return body + self._key.sign(self._context + body)
 
     def seal_report_body(self, body: ReportBody) -> bytes:
-        return self._encrypted(msgspec.msgpack.encode(body))
+        return self.encrypted(msgspec.msgpack.encode(body))
 
     def open_report_body(self, report: Report) -> ReportBody:
-        return unpack(ReportBody, self._decrypted(report.body))
+        return unpack(ReportBody, self.decrypted(report.body))
 
     def open_called_body(self, report: Report) -> CalledBody:
-        return unpack(CalledBody, self._decrypted(report.body))
+        return unpack(CalledBody, self.decrypted(report.body))
 
     def open_signed(self, kind: type[_Signed], payload: bytes) -> _Signed:
         """Open a publisher's reply of the kind told by `kind_of`."""
@@ -124,7 +130,7 @@ class Wire:
         if message.transfer.chunk_count > MAX_CHUNKS:
             raise MessageError(f"the transfer has more than {MAX_CHUNKS} chunks")
         head = self.open_head(signed_head)
-        return head, self._readable(message) if isinstance(message, Chunk) else message
+        return head, self.readable(message) if isinstance(message, Chunk) else message
 
     def open_head(self, payload: bytes) -> SignedHead:
         """Open a head of this epoch or an earlier one, such as a stored one."""
@@ -161,7 +167,19 @@ class Wire:
         piece = unpack(kind, _body_of(payload))
         device = certified(piece.certificate)
         self._verify(payload, (device.signing_key,))
-        return device, self._readable(piece) if piece.data else piece
+        return device, self.readable(piece) if piece.data else piece
+
+    def open_from_trainer(
+        self, payload: bytes, certified: Callable[[bytes], _Holder]
+    ) -> tuple[_Holder, Submission | TrainerPiece]:
+        """A piece stays encrypted, since each trainer has a key of its own."""
+        kind = kind_of(payload)
+        if not issubclass(kind, Submission | TrainerPiece):
+            raise MessageError("it is of no kind that a trainer sends")
+        message: Submission | TrainerPiece = unpack(kind, _body_of(payload))
+        trainer = certified(message.certificate)
+        self._verify(payload, (trainer.signing_key,))
+        return trainer, message
 
     def _verify(self, payload: bytes, keys: Iterable[bytes]) -> None:
         signed = self._context + payload[:-SIGNATURE_BYTES]
@@ -170,23 +188,41 @@ class Wire:
                 "its signature is wrong: it was altered, or made for another fleet or channel"
             )
 
-    def _readable(self, chunk: _Part) -> _Part:
-        chunk = msgspec.structs.replace(chunk, data=self._decrypted(chunk.data))
+    def readable(self, chunk: _Part) -> _Part:
+        chunk = msgspec.structs.replace(chunk, data=self.decrypted(chunk.data))
         if not chunk.data or len(chunk.data) != len(chunk.transfer.span(chunk.index)):
             raise MessageError("the chunk does not fit its transfer")
         return chunk
 
-    def _encrypted(self, data: bytes) -> bytes:
+    def encrypted(self, data: bytes) -> bytes:
         key = self.fleet.content_key
         return cipher.encrypt(key, self._rng.randbytes(cipher.SALT_BYTES), data) if key else data
 
-    def _decrypted(self, data: bytes) -> bytes:
+    def decrypted(self, data: bytes) -> bytes:
         return cipher.decrypt(key, data) if (key := self.fleet.content_key) else data
 
 
 def trust_message(signed_list: bytes) -> bytes:
     """A trust list needs no signature but the root's, so anyone may pass it on."""
     return bytes([WIRE_FORMAT, _NUMBERS[TrustList]]) + signed_list
+
+
+def key_messages(
+    wire: Wire, holder: Certificate | None, its_epoch: int
+) -> dict[str, bytes | Grant]:
+    """The trust lists that another lacks, and the content key if there is a `holder` for it.
+
+    One that is ahead is shown our list, and returns what follows it.
+    """
+    fleet, is_ahead = wire.fleet, its_epoch > wire.epoch
+    lists = [fleet.chain[-1].signed] if is_ahead else fleet.lists_after(its_epoch)
+    messages: dict[str, bytes | Grant] = {
+        f"trust {place}": trust_message(signed)
+        for place, signed in enumerate(lists[:MAX_LISTS_PER_REPLY])
+    }
+    if holder and fleet.content_key and not is_ahead:
+        messages["key"] = Grant(holder.name, wire.epoch, cipher.wrap(fleet, holder.wrapping_key))
+    return messages
 
 
 def signed_list_in(payload: bytes) -> bytes:

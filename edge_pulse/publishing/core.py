@@ -8,49 +8,35 @@ from math import inf
 from pathlib import Path
 from random import Random
 
-from edge_pulse.bundle.memory import Headroom
-from edge_pulse.catalogue.audit import operator
-from edge_pulse.catalogue.cache import ContentCache
-from edge_pulse.catalogue.catalogue import Catalogue
 from edge_pulse.catalogue.channel import Channel
 from edge_pulse.catalogue.database import Database, OpenDatabase
 from edge_pulse.catalogue.report_writer import ReportWriter, SetAside
-from edge_pulse.catalogue.room import NoRoomError
-from edge_pulse.catalogue.schema import CATALOGUE
-from edge_pulse.codec import TensorSet
+from edge_pulse.codec import DEFAULT_MAX_BYTES, TensorSet
 from edge_pulse.codec.dtypes import Array
-from edge_pulse.codec.tensors import Given
-from edge_pulse.codec.threads import Background, usable_threads
 from edge_pulse.errors import StoreError
 from edge_pulse.events import emit
 from edge_pulse.keys.folders import load_publisher
 from edge_pulse.protocol.actions import Action, Notice, Subscribe, sent_in
 from edge_pulse.protocol.messages import COMMON_FORMAT
-from edge_pulse.protocol.publisher.jobs import Job
 from edge_pulse.protocol.publisher.plan import Entry
 from edge_pulse.protocol.publisher.roll_call import Delivery
+from edge_pulse.protocol.submissions import Until
 from edge_pulse.protocol.topics import Topics
+from edge_pulse.publishing.base_core import LINGER_S, POLL_S, BaseCore, Work, hashed_copy
 from edge_pulse.publishing.delivery import DeliveryWait
 from edge_pulse.publishing.fleet_format import fleet_format
-from edge_pulse.publishing.lease import HOLDER_MARK, open_lease
+from edge_pulse.publishing.intake import Intake
+from edge_pulse.publishing.lease import HOLDER_MARK
 from edge_pulse.publishing.service import Service
 from edge_pulse.rollouts.eligibility import adopt_first_release
 
-WAIT_S = 600.0  # for devices to answer, unless the caller says otherwise
-LINGER_S = 10.0  # how long closing then waits for the broker
-POLL_S = 0.1  # how soon a free lease, or another process's release, pin or keys, is picked up
 _MOST_WAITS_AT_CLOSE = 2  # whoever keeps on publishing is still there to take over
 _COLLECT_S = 3.0  # how long closing waits for observations that are on their way
 _RECONNECT_S = 45.0
-_RETRY_RETENTION_S = 2.0
 
 
-class PublisherCore:
-    """One process's part in a channel: it adds releases, and serves while it holds the lease.
-
-    One thread may use `add`, `releases` and the waits, and a second `job` and `run`, while a third
-    makes the other calls.
-    """
+class PublisherCore(BaseCore):
+    """One process's part in a channel: it adds releases, and serves while it holds the lease."""
 
     def __init__(
         self,
@@ -64,80 +50,72 @@ class PublisherCore:
         chunk_bytes: int,
         history: int | None = None,
         history_bytes: int | None = None,
+        max_release_bytes: int = DEFAULT_MAX_BYTES,
         open_database: OpenDatabase = Database.open,
     ) -> None:
-        """`holder` is left in the lease for those who find it taken."""
-        self._folder, self._rng, self._chunk_bytes = folder, rng, chunk_bytes
-        self._holder = holder + HOLDER_MARK
         self.fleet_id = load_publisher(folder).fleet.id  # fail now, not when the lease comes free
+        retention = history, history_bytes
+        super().__init__(now, folder, channel, wall_clock, holder, retention, open_database)
+        self._rng, self._chunk_bytes, self._max_release_bytes = rng, chunk_bytes, max_release_bytes
         self.service: Service | None = None
         self.waits: list[DeliveryWait] = []
         self.deliveries_at_close: list[Delivery] = []
         self._closing_wait: DeliveryWait | None = None
-        self._patience_until = self._collect_until = self.give_up_at = inf
+        self._collect_until, self._has_left = inf, False
         self._actions: list[Action] = []
         self._topics, self._last_head = Topics(self.fleet_id, channel), b""
         self._is_online, self._listening_since, self._lost_at = False, inf, -inf
-        self._who, cache = operator(), ContentCache()
-        with ExitStack() as resources:
-
-            def open_channel() -> Channel:
-                catalogue = Catalogue(open_database(folder, CATALOGUE), wall_clock)
-                return Channel(resources.enter_context(catalogue), channel, cache)
-
-            # One for each thread, so that a long publish or encoding does not stop the sending.
-            self._own, self._served, self._routed = open_channel(), open_channel(), open_channel()
-            self.releases = self._own.releases
-            self._retention: tuple[int | None, int | None] | None = history, history_bytes
-            self._retain_at = now
-            self.lease = open_lease(folder, channel)
-            resources.callback(self.lease.close)
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
             self._reports = ReportWriter(folder, channel, wall_clock, open_database)
-            resources.callback(self._reports.close)
-            self._delivered_version = self._served.plan().top_version  # or another's to deliver
+            self._resources.callback(self._reports.close)
             self.serve(now)
-            self._resources = resources.pop_all()
+            on_failure.pop_all()
 
     def add(self, packed: Mapping[str, Array]) -> Entry:
-        own = self._own
-        self._retain(own)  # or the old bounds would prune what the new ones keep
-        if own.rollouts.is_staged() and own.newest() and not own.rules("stable"):
+        return self.release(self._own, partial(hashed_copy, packed), self._who, lambda _: None)
+
+    def release(
+        self,
+        channel: Channel,
+        build: Callable[[TensorSet], TensorSet],
+        who: str,
+        then: Callable[[Entry], None],
+    ) -> Entry:
+        """Store a release through the calling thread's own `channel`."""
+        self._retain(channel)  # or the old bounds would prune what the new ones keep
+        if channel.rollouts.is_staged() and channel.newest() and not channel.rules("stable"):
             # Or the history might drop it before the engine's next turn.
-            own.change(lambda: None if own.rules("stable") else adopt_first_release(own))
-        newest_format = fleet_format(self._folder, own.name, own.catalogue.wall_clock())
+            channel.change(
+                lambda: None if channel.rules("stable") else adopt_first_release(channel)
+            )
+        newest_format = fleet_format(self._folder, channel.name, channel.catalogue.wall_clock())
         if self.service is None and not self.lease.holder.endswith(HOLDER_MARK):
             newest_format = COMMON_FORMAT  # release 0.1.0 serves the channel, and reads no other
-        return self.releases.add(partial(_hashed_copy, packed), self._who, newest_format)
+        return channel.releases.add(build, who, newest_format, then)
 
     @property
-    def job(self) -> Job | None:
-        """A transfer that `poll` wants made. Call `run` with it, and then `poll` again."""
+    def job(self) -> Work | None:
+        """What `poll` wants done. Call `run` with it, and then `poll` again."""
         service = self.service
-        return service.sender.job if service else None
-
-    def run(self, job: Job) -> None:
-        job.run(self._routed)
-
-    def stop_jobs(self) -> None:
-        """Any thread may call this, so that `run` returns soon."""
-        self._routed.releases.stop()
+        return (service.intake.job or service.sender.job) if service else None
 
     @property
     def needs_broker(self) -> bool:
         return bool(self.service or self.waits)
 
     @property
-    def stays_for_devices(self) -> bool:
+    def is_patient(self) -> bool:
         """Whether `leave` waits. A wait that a signal handler has interrupted does not count."""
         return self._closing_wait is not None
 
     def begin_wait(
-        self, now: float, version: int, digest: bytes, until_running: bool = False
+        self, now: float, version: int, digest: bytes, until: Until = "stored"
     ) -> DeliveryWait:
         """It goes on until `end_wait`."""
         listened_s = max(now - self._listening_since, 0) if self.service else None
         shared = self._folder, self._served, self._rng
-        wait = DeliveryWait(*shared, (version, digest), listened_s, until_running)
+        wait = DeliveryWait(*shared, (version, digest), listened_s, until == "running")
         self.waits.append(wait)
         return wait
 
@@ -154,14 +132,12 @@ class PublisherCore:
 
     def serve(self, now: float) -> Service | None:
         """Return the service, unless another process holds the lease."""
-        if self._retention and now >= self._retain_at:
-            self._retain_at = now + _RETRY_RETENTION_S
-            with suppress(NoRoomError):  # what is stored can be served without it
-                self._retain(self._served)
+        self._try_to_retain(now)
         if self.service is None and self.lease.acquire(self._holder):
             shared = self._folder, self._served, self._reports, self._rng, self._chunk_bytes
             try:
-                self.service = Service(now, *shared)
+                intake = Intake(*shared[:2], self, self._rng, self._max_release_bytes)
+                self.service = Service(now, *shared, intake)
             except BaseException:
                 self.lease.release()  # another process may do better
                 raise
@@ -218,8 +194,7 @@ class PublisherCore:
         return min(serve_at, now + POLL_S if self.waits else inf)
 
     def begin_leaving(self, now: float, timeout_s: float) -> None:
-        """`leave` waits this long for devices. Call `give_up` once `give_up_at` has passed."""
-        self._patience_until, self.give_up_at = now + timeout_s, now + LINGER_S
+        super().begin_leaving(now, timeout_s)
         self._collect_until = now + min(timeout_s, _COLLECT_S)
 
     def leave(self, now: float, is_flushed: bool) -> bool:
@@ -228,6 +203,10 @@ class PublisherCore:
         A standby that finds the lease taken leaves its releases to the holder. So the holder
         looks at the catalogue once more after it has let go, and no release falls between them.
         """
+        self._has_left = self._try_to_leave(now, is_flushed)
+        return self._has_left
+
+    def _try_to_leave(self, now: float, is_flushed: bool) -> bool:
         service = self.serve(now)
         if service is None:
             return True
@@ -247,11 +226,14 @@ class PublisherCore:
             has_news = False  # then it could not be sent either
         if has_news and self.lease.acquire(self._holder):
             return False
+        service.intake.close()
         self.service = None
         return True
 
     def give_up(self) -> list[Notice]:
-        """Leave without waiting any longer. The other thread must have stopped."""
+        """Leave now, unless `leave` has done so. The other thread must have stopped."""
+        if self._has_left:
+            return []
         self._save_reports()
         self.lease.release()
         self.service = None
@@ -264,9 +246,6 @@ class PublisherCore:
                 )
                 return [Notice("unsent", message, fields={"version": newest.version})]
         return []
-
-    def close(self) -> None:
-        self._resources.close()
 
     def _awaits_devices(self, now: float, entry: Entry | None) -> bool:
         """Only a release that came while this was open is waited for."""
@@ -282,11 +261,6 @@ class PublisherCore:
             self._closing_wait = self.begin_wait(now, entry.version, entry.digest)
         return self._closing_wait is not None
 
-    def _retain(self, channel: Channel) -> None:
-        if retention := self._retention:
-            channel.releases.retain(*retention)
-            self._retention = None
-
     def _save_reports(self) -> None:
         try:
             self._reports.save()
@@ -294,25 +268,3 @@ class PublisherCore:
             emit("reports_damaged", str(error), logging.WARNING)
         except StoreError:
             pass  # devices report again to the next publisher
-
-
-class _Watched(dict[str, Array]):
-    """Looks for memory as each tensor is about to be copied, since Linux would kill instead."""
-
-    def __init__(self, tensors: Mapping[str, Array]) -> None:
-        super().__init__(tensors)
-        self._headroom = Headroom()
-
-    def __getitem__(self, name: str) -> Array:
-        array = super().__getitem__(name)
-        self._headroom.require(0 if isinstance(array, Given) else array.nbytes)
-        return array
-
-
-def _hashed_copy(tensors: Mapping[str, Array], previous: TensorSet) -> TensorSet:
-    """The digest and the patch are both made from this, since a trainer may write at any time."""
-    content = TensorSet.copy_of(_Watched(tensors), like=previous)
-    with Background(usable_threads()) as background:
-        content.start_hashing(background)
-        background.finish()
-    return content

@@ -60,6 +60,10 @@ class DeliveryWait:
         self.has_begun = False
         self._follow_keys()
 
+    @property
+    def is_over(self) -> bool:
+        return self.call.is_over
+
     def receive(self, now: float, payload: bytes) -> None:
         self.call.receive(now, self._wire, self._roster, payload)
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from random import SystemRandom
 from typing import Any
@@ -27,6 +28,7 @@ from edge_pulse.codec.trees import named_tensors
 from edge_pulse.errors import EdgePulseError, out_of_memory
 from edge_pulse.events import emit
 from edge_pulse.keys.folders import Folder, path_of
+from edge_pulse.keys.trainers import is_trainer_folder
 from edge_pulse.limits import require_positive
 from edge_pulse.mqtt.broker import Brokers, endpoints_of
 from edge_pulse.mqtt.connection import Connection
@@ -34,8 +36,11 @@ from edge_pulse.names import DEFAULT_CHANNEL, checked_name, some_names
 from edge_pulse.protocol.messages import CHUNK_BYTES, LEAST_CHUNK_BYTES, MAX_CHUNK_BYTES
 from edge_pulse.protocol.publisher.roll_call import Delivery
 from edge_pulse.protocol.publisher.sender import NO_ECHO
-from edge_pulse.publishing.core import POLL_S, WAIT_S, PublisherCore
+from edge_pulse.protocol.submissions import Until
+from edge_pulse.publishing.base_core import POLL_S, WAIT_S
+from edge_pulse.publishing.core import PublisherCore
 from edge_pulse.publishing.lease import HOLDER_MARK
+from edge_pulse.publishing.trainer_core import TrainerCore
 from edge_pulse.worker import Worker
 
 _LOOK_S = 0.02
@@ -43,6 +48,8 @@ _LOOK_S = 0.02
 
 @dataclass(frozen=True)
 class Receipt:
+    """From a trainer's folder, `version` counts that folder's submissions; see `version_of`."""
+
     version: int
     digest: str
     patch_bytes: int
@@ -56,6 +63,8 @@ class Publisher:
     `history` releases, or `history_bytes` of them, gets a snapshot. Once given, those two hold for
     every publisher of the channel; at first they are 64 and 1 GiB. `keep_gpu_copy` spends GPU
     memory on one copy of the published CUDA tensors, so that only their changes cross to the host.
+
+    Given a trainer's folder in place of the fleet's, it submits each release to `edge-pulse serve`.
     """
 
     def __init__(
@@ -90,9 +99,15 @@ class Publisher:
         self._is_closed = self._is_in_use = self._close_wanted = False
         self._patience_s = math.inf  # the least that `close` has been asked to wait
         self._pid = os.getpid()
-        self._core = PublisherCore(
+        folder = path_of(fleet)
+        kind = (
+            TrainerCore
+            if is_trainer_folder(folder)
+            else partial(PublisherCore, max_release_bytes=max_release_bytes)
+        )
+        self._core = kind(
             time.monotonic(),
-            path_of(fleet),
+            folder,
             self._channel,
             SystemRandom(),
             time.time,
@@ -101,7 +116,7 @@ class Publisher:
             history=None if history is None else max(int(history), 1),
             history_bytes=None if history_bytes is None else max(int(history_bytes), 1),
         )
-        if self._core.service is None:
+        if isinstance(self._core, PublisherCore) and self._core.service is None:
             self._report_standby()
         self._connection: Connection | None = None  # a standby has one only while it waits
         self._is_leaving, self._has_left = threading.Event(), threading.Event()
@@ -194,24 +209,38 @@ class Publisher:
 
         With `until_running`, also wait for those that have it to switch to it.
         """
-        if not isinstance(receipt, Receipt):
-            raise EdgePulseError(f"expected the Receipt that publish returned, not {receipt!r}")
-        give_up_at, digest = time.monotonic() + _checked(timeout), bytes.fromhex(receipt.digest)
+        delivery = self._follow(receipt, timeout, "running" if until_running else "stored")
+        _warn_of(delivery)
+        return delivery
+
+    def version_of(self, receipt: Receipt, timeout: float = WAIT_S) -> int:
+        """The version under which the fleet has a release. A trainer waits until it has one."""
+        if not isinstance(self._core, TrainerCore):
+            return _checked_receipt(receipt).version
+        if not (delivery := self._follow(receipt, timeout, "released")).version:
+            raise EdgePulseError(
+                f"the fleet has not released submission {receipt.version}: {delivery.problem}"
+            )
+        return delivery.version
+
+    def _follow(self, receipt: Receipt, timeout: float, until: Until) -> Delivery:
+        release = _checked_receipt(receipt).version, bytes.fromhex(receipt.digest)
+        give_up_at = time.monotonic() + _checked(timeout)
         with self._in_use():
-            wait = self._core.begin_wait(time.monotonic(), receipt.version, digest, until_running)
+            wait: Any = self._core.begin_wait(time.monotonic(), *release, until)
         try:
             self._wake()
-            while not (wait.call.is_over or self._is_closed) and time.monotonic() < give_up_at:
+            while not (wait.is_over or self._is_closed) and time.monotonic() < give_up_at:
                 time.sleep(_LOOK_S)
         finally:
             delivery = self._core.end_wait(wait)
-        _warn_of(delivery)
         return delivery
 
     def close(self, timeout: float = WAIT_S) -> None:
         """Stop, once online devices have the newest release, or after `timeout` s of waiting.
 
         The broker gets ten seconds more. If another process sends the channel, it does not wait.
+        A trainer waits only until the fleet has the release, but does so through any outage.
         """
         self._patience_s = min(self._patience_s, _checked(timeout))
         with self._lock:
@@ -228,7 +257,7 @@ class Publisher:
             self._worker.stop(self._wake)
             if self._connection:
                 self._connection.close()
-            for notice in () if self._has_left.is_set() else self._core.give_up():
+            for notice in self._core.give_up():
                 emit(notice.event, notice.message, notice.level, **notice.fields)
             self._core.stop_jobs()
             self._encoder.stop(self._has_job.set)
@@ -277,7 +306,7 @@ class Publisher:
         while not self._has_left.wait(_LOOK_S):
             is_cut_off = (connection := self._connection) and connection.problem
             is_late = time.monotonic() >= core.give_up_at
-            is_over = (is_cut_off or is_late) and not core.stays_for_devices
+            is_over = (is_cut_off or is_late) and not core.is_patient
             if is_over or self._worker.failures > failures:
                 return
 
@@ -321,6 +350,12 @@ class Publisher:
                 self._core.run(job)
             finally:
                 self._wake()
+
+
+def _checked_receipt(receipt: Receipt) -> Receipt:
+    if not isinstance(receipt, Receipt):
+        raise EdgePulseError(f"expected the Receipt that publish returned, not {receipt!r}")
+    return receipt
 
 
 def _checked(timeout: float) -> float:

@@ -17,9 +17,11 @@ from edge_pulse.keys.rotation import adopt_trust_list, keep_forked_list
 from edge_pulse.protocol.actions import Action, Notice, Publish, sent_in
 from edge_pulse.protocol.messages import RunPiece
 from edge_pulse.protocol.publisher.sender import Sender
+from edge_pulse.protocol.submissions import Submission, TrainerPiece
 from edge_pulse.protocol.wire import claims_to_be
 from edge_pulse.publishing.collector import Collector
 from edge_pulse.publishing.fleet_format import fleet_format
+from edge_pulse.publishing.intake import Intake
 from edge_pulse.rollouts.engine import Engine
 from edge_pulse.trust.forks import Fork
 
@@ -41,9 +43,10 @@ class Service:
         reports: ReportWriter,
         rng: Random,
         chunk_bytes: int,
+        intake: Intake,
     ) -> None:
         self._folder, self._channel, self._reports = folder, channel, reports
-        self._rng, self._chunk_bytes = rng, chunk_bytes
+        self._rng, self._chunk_bytes, self.intake = rng, chunk_bytes, intake
         self._rollouts = Engine(channel, reports, partial(enrolled_names, folder))
         self._rollouts_at, self._keys_at = now + _CHORES_S, -inf
         self._is_online = self._is_staged = False
@@ -59,17 +62,23 @@ class Service:
     def disconnected(self) -> None:
         self._is_online = False
         self.sender.disconnected()
+        self.intake.disconnected()
 
     def receive(self, now: float, topic: str, payload: bytes) -> None:
-        (self.collector if claims_to_be(RunPiece, payload) else self.sender).receive(
-            now, topic, payload
-        )
+        if claims_to_be(Submission, payload) or claims_to_be(TrainerPiece, payload):
+            self.intake.receive(now, topic, payload)
+        elif claims_to_be(RunPiece, payload):
+            self.collector.receive(now, topic, payload)
+        else:
+            self.sender.receive(now, topic, payload)
 
     def poll(self, now: float, room: int) -> list[Action]:
         """Return what to do, with at most `room` messages to publish."""
         if not self._has_current_keys and now >= self._keys_at:
             self._follow_keys(now)
-        actions = self.sender.poll(now, room)
+        # A trainer's few small messages come first, or a busy fleet would leave them no room.
+        actions = self.intake.poll(now, room if self._is_online else 0)
+        actions += self.sender.poll(now, room - sent_in(actions))
         if self._is_online:
             actions += self.collector.poll(now, room - sent_in(actions))
         if not self._has_current_keys:
@@ -86,6 +95,7 @@ class Service:
         return min(
             self.sender.deadline if room else inf,
             self.collector.deadline if room and self._is_online else inf,
+            self.intake.deadline if room and self._is_online else inf,
             self._chores_at if self._reports.has_unsaved else chores_at,
             inf if self._has_current_keys else self._keys_at,
         )
@@ -114,6 +124,7 @@ class Service:
             fleet_format=self._fleet_format,
         )
         self.collector = Collector(self._folder, self._channel.name, identity, self._rng)
+        self.intake.use_keys(identity)
         self._stamp, self._fleet = stamp, identity.fleet
         self._forks: dict[Fork, float] = {}  # and when to tell of each again
 

@@ -7,7 +7,7 @@ from edge_pulse.bundle.spending import Base
 from edge_pulse.codec import TensorSet
 from edge_pulse.errors import PatchError
 from edge_pulse.protocol.messages import Head
-from edge_pulse.subscribing.patch_lists import Patches
+from edge_pulse.protocol.patch_lists import Patches
 
 
 def apply_all(

@@ -18,9 +18,10 @@ from edge_pulse.codec import EMPTY, TensorSet, snapshot_parts
 from edge_pulse.disk import Disk, is_full
 from edge_pulse.errors import DamageError, MessageError, NoMemoryError, PatchError, StoreError
 from edge_pulse.protocol.messages import Head, SignedHead
+from edge_pulse.protocol.patch_lists import Patches, read_release
 from edge_pulse.subscribing.applying import apply_all
-from edge_pulse.subscribing.patch_lists import Patches, read_release, write_release
 from edge_pulse.subscribing.records import HEADER_BYTES, file_of, large_record
+from edge_pulse.subscribing.release_writer import write_release
 
 MAX_CHAIN_PATCHES = 256
 _UNFINISHED = "unfinished"

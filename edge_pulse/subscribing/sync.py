@@ -21,8 +21,8 @@ from edge_pulse.protocol.actions import Notice
 from edge_pulse.protocol.device.receiver import FROM_STORE, Receiver
 from edge_pulse.protocol.download import Download
 from edge_pulse.protocol.messages import NO_BASE, Head
+from edge_pulse.protocol.patch_lists import Patches, read_transfer
 from edge_pulse.subscribing.applying import apply_all
-from edge_pulse.subscribing.patch_lists import Patches, read_transfer
 from edge_pulse.subscribing.release_store import ReleaseStore, Stored
 from edge_pulse.subscribing.spool import Spool
 

@@ -3,6 +3,8 @@
 The content key itself travels to each device under HPKE (RFC 9180).
 """
 
+from dataclasses import replace
+
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
@@ -28,6 +30,14 @@ def decrypt(content_key: bytes, sealed: bytes) -> bytes:
         return _cipher(content_key, sealed[:SALT_BYTES]).decrypt(_NONCE, sealed[SALT_BYTES:], None)
     except InvalidTag as error:
         raise OtherKeysError("it does not decrypt with this content key") from error
+
+
+def as_trainer_sees(fleet: Fleet, signing_key: bytes) -> Fleet:
+    """With a content key that opens neither releases nor another trainer's submissions."""
+    if fleet.content_key is None:
+        return fleet
+    derived = HKDF(SHA256(), 32, signing_key, b"edge-pulse trainer key").derive(fleet.content_key)
+    return replace(fleet, content_key=derived)
 
 
 def wrap(fleet: Fleet, wrapping_key: bytes) -> bytes:

@@ -1,7 +1,7 @@
 """Who is trusted, decided without IO.
 
-The root key signs two kinds of statement: trust lists, which name the keys that may sign
-releases, and one certificate per device. Everything else is signed by one of those keys.
+The root key signs two kinds of statement: trust lists, which name the keys that may sign releases,
+and one certificate per device or trainer. Everything else is signed by one of those keys.
 
 Each list replaces the one before and has a higher epoch. A list may hand over to a new root key,
 which alone signs what follows. So whoever holds any list can reach the newest, through those that
@@ -43,6 +43,10 @@ class Certificate(msgspec.Struct, frozen=True, array_like=True):
     wrapping_key: Key  # X25519, so that a new content key can be sent to this device alone
 
 
+class TrainerCertificate(Certificate, frozen=True):
+    """It is signed for another purpose, so neither kind passes for the other."""
+
+
 class Link(NamedTuple):
     """A trust list, as read and as signed."""
 
@@ -50,8 +54,12 @@ class Link(NamedTuple):
     signed: bytes
 
 
-_Statement = TypeVar("_Statement", TrustList, Certificate)
-_PURPOSES = {TrustList: b"edge-pulse trust list\0", Certificate: b"edge-pulse certificate\0"}
+_Statement = TypeVar("_Statement", bound=TrustList | Certificate)
+_PURPOSES: dict[type, bytes] = {
+    TrustList: b"edge-pulse trust list\0",
+    Certificate: b"edge-pulse certificate\0",
+    TrainerCertificate: b"edge-pulse trainer certificate\0",
+}
 
 
 @dataclass(frozen=True)
@@ -138,11 +146,17 @@ class PublisherIdentity:
 
 @dataclass(frozen=True)
 class DeviceIdentity:
+    """Or a trainer's, whose fleet has a content key for that trainer alone."""
+
     fleet: Fleet
     name: str
     signing_key: Ed25519PrivateKey
     wrapping_key: X25519PrivateKey
     certificate: bytes
+
+    @property
+    def is_revoked(self) -> bool:
+        return public_half(self.signing_key) in self.fleet.revoked_device_keys
 
 
 def public_half(key: Ed25519PrivateKey | X25519PrivateKey) -> bytes:

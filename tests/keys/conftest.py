@@ -96,5 +96,6 @@ class Site:
 def site(fleet, broker, monkeypatch):
     # Tests wait for what they need.
     monkeypatch.setattr("edge_pulse.publishing.core.LINGER_S", 0.0)
+    monkeypatch.setattr("edge_pulse.publishing.base_core.LINGER_S", 0.0)
     with ExitStack() as exits:
         yield Site(fleet, broker, exits)

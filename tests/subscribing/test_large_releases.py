@@ -21,8 +21,8 @@ from edge_pulse.disk import FolderDisk
 from edge_pulse.errors import MessageError, NoMemoryError, PatchError
 from edge_pulse.protocol import download
 from edge_pulse.protocol.messages import NO_BASE, Head, SignedHead, Transfer, join_patches
+from edge_pulse.protocol.patch_lists import read_transfer
 from edge_pulse.subscribing import applying, selection, spool
-from edge_pulse.subscribing.patch_lists import read_transfer
 from edge_pulse.subscribing.release_store import ReleaseStore, Stored
 from edge_pulse_sims.link_profiles import PROFILES
 from edge_pulse_sims.simulator import chaos

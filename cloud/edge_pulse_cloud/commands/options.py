@@ -5,13 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from edge_pulse import EdgePulseError, Publisher
+from edge_pulse import EdgePulseError, Publisher, Receipt
 from edge_pulse.bundle.precision import PRECISIONS
 from edge_pulse.cli.options import add_broker_arguments, add_chunk_argument, number, whole_number
 from edge_pulse.events import printable
 from edge_pulse.extras import require_extra
 from edge_pulse.keys.changes import MAX_REASON_CHARS
 from edge_pulse.keys.folders import path_of
+from edge_pulse.keys.trainers import is_trainer_folder
 from edge_pulse.mqtt.broker import Broker
 from edge_pulse.names import checked_name
 
@@ -21,12 +22,11 @@ if TYPE_CHECKING:
     from edge_pulse_cloud.rounding.observations import Sample
 
 STOP_WAIT_S = 10.0  # for robots to get the last release, once a signal has asked for a stop
+FLEET_OR_TRAINER = "the fleet folder, or a trainer's"
 
 
-def add_fleet_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--fleet", type=Path, required=True, metavar="FLEET_DIR", help="the fleet folder"
-    )
+def add_fleet_argument(parser: argparse.ArgumentParser, help: str = "the fleet folder") -> None:
+    parser.add_argument("--fleet", type=Path, required=True, metavar="FLEET_DIR", help=help)
 
 
 def add_reason_argument(parser: argparse.ArgumentParser) -> None:
@@ -95,6 +95,11 @@ def channel_budget_from(args: argparse.Namespace) -> "ChannelBudget | None":
         return None
     from edge_pulse_cloud.rounding.channel_budget import ChannelBudget
 
+    if given[1] is None and is_trainer_folder(path_of(args.fleet)):
+        raise EdgePulseError(
+            "robots upload their observations to the fleet folder, which a trainer cannot read; "
+            "pass --observations FILE"
+        )
     return ChannelBudget(*given, path_of(args.fleet), checked_name("channel", args.channel))
 
 
@@ -142,3 +147,12 @@ def publisher_from(args: argparse.Namespace, broker: Broker, **more: Any) -> Pub
         chunk_bytes=args.chunk_bytes,
         **more,
     )
+
+
+def released_version(publisher: Publisher, receipt: Receipt, wait_s: float) -> int:
+    """A trainer's command fails unless the fleet has its release, and does not wait twice."""
+    try:
+        return publisher.version_of(receipt, wait_s)
+    except EdgePulseError:
+        publisher.close(timeout=0)
+        raise

@@ -13,7 +13,7 @@ from edge_pulse.cli.options import broker_from, number
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import printable
 from edge_pulse.names import some_names
-from edge_pulse.publishing.core import WAIT_S
+from edge_pulse.publishing.base_core import WAIT_S
 from edge_pulse_cloud.checkpoints import (
     Checkpoint,
     add_read_arguments,
@@ -21,6 +21,7 @@ from edge_pulse_cloud.checkpoints import (
     read_options_from,
 )
 from edge_pulse_cloud.commands.options import (
+    FLEET_OR_TRAINER,
     add_precision_arguments,
     add_publisher_arguments,
     budget_from,
@@ -28,6 +29,7 @@ from edge_pulse_cloud.commands.options import (
     imply_files,
     precision_from,
     publisher_from,
+    released_version,
 )
 
 _LABELS = {
@@ -46,7 +48,7 @@ _MOST_NAMES = 50  # on one line
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("path", type=Path, metavar="PATH", help="a checkpoint; with --files, any file or folder")
-    add("--fleet", type=Path, metavar="FLEET_DIR", help="the fleet folder")
+    add("--fleet", type=Path, metavar="FLEET_DIR", help=FLEET_OR_TRAINER)
     add("--dry-run", action="store_true", help="say what would ship; needs no fleet or broker")
     add(
         "--wait",
@@ -90,8 +92,9 @@ def run(args: argparse.Namespace) -> int:
             lines = [_error_line(args, error), *advice]
         else:
             receipt, lines = checkpoint.publish_to(publisher), []
+        version = released_version(publisher, receipt, args.wait or WAIT_S)
         print(
-            f"published version {receipt.version} on channel {args.channel!r}: "
+            f"published version {version} on channel {args.channel!r}: "
             f"{receipt.patch_bytes:,} bytes",
             *map(printable, lines),
             sep="\n",
@@ -109,9 +112,7 @@ def run(args: argparse.Namespace) -> int:
         args.require == "all" and "offline" in delivery.states.values()
     )
     if args.require and not is_met:
-        print(
-            f"failed: version {receipt.version} is stored, but --require {args.require} is not met"
-        )
+        print(f"failed: version {version} is stored, but --require {args.require} is not met")
         return _NOT_DELIVERED
     return 0
 

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from edge_pulse.cli.options import broker_from
 from edge_pulse.cli.signals import stop_signals
 from edge_pulse.events import emit
+from edge_pulse.keys.folders import load_fleet
 from edge_pulse_cloud.commands.options import (
     add_fleet_argument,
     add_publisher_arguments,
@@ -41,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
     from edge_pulse_cloud.dashboard.server import Dashboard
     from edge_pulse_cloud.status.view import FleetView
 
+    load_fleet(args.fleet)  # a Publisher would take a trainer's folder too
     with stop_signals() as stopping, ExitStack() as stack:
         # Downloads resume when it is started again.
         stack.callback(publisher_from(args, broker_from(args)).close, timeout=0)

@@ -22,8 +22,16 @@ from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import emit
 from edge_pulse.extras import require_extra
 from edge_pulse.keys.folders import load_fleet
+from edge_pulse.keys.trainers import is_trainer_folder, load_trainer
 from edge_pulse.names import checked_name
-from edge_pulse_cloud.commands.options import STOP_WAIT_S, add_publisher_arguments, publisher_from
+from edge_pulse.publishing.base_core import WAIT_S
+from edge_pulse_cloud.commands.options import (
+    FLEET_OR_TRAINER,
+    STOP_WAIT_S,
+    add_publisher_arguments,
+    publisher_from,
+    released_version,
+)
 from edge_pulse_cloud.learner.config import PPOConfig
 from edge_pulse_cloud.learner.mujoco_warnings import log_mujoco_warnings
 from edge_pulse_cloud.training.fleet_settings import add_fleet_arguments, fleet_settings_from
@@ -51,7 +59,7 @@ _SETTINGS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("task", metavar="TASK", help="a Gymnasium task such as HalfCheetah-v5, or module:Task-v0")
-    add("--fleet", required=True, type=_path, metavar="FLEET_DIR", help="made by `edge-pulse init`")
+    add("--fleet", required=True, type=_path, metavar="FLEET_DIR", help=FLEET_OR_TRAINER)
     add(
         "--steps",
         required=True,
@@ -141,7 +149,15 @@ def _train(
     # The quick checks come before the slow imports, and all of them before anything is stored.
     broker, channel = broker_from(args), checked_name("channel", args.channel)
     from_fleet = fleet_settings_from(args)
-    load_fleet(args.fleet)
+    if not (is_remote := is_trainer_folder(args.fleet)):
+        load_fleet(args.fleet)
+    elif from_fleet:
+        raise EdgePulseError(
+            "robots upload their experience to the fleet, which a trainer's folder cannot read; "
+            "leave out --from-fleet, or train where the fleet folder is"
+        )
+    else:
+        load_trainer(args.fleet, channel)
 
     import torch
 
@@ -187,7 +203,7 @@ def _train(
             _announce_replacement(publisher.latest.version, path, args.resume)
         if stopping():
             return
-        with checkpoints.claim(path), show_progress(args.steps, args.json) as report:
+        with checkpoints.claim(path), show_progress(args.steps, args.json, is_remote) as report:
             _refuse_to_overwrite(path, resume=saved is not None)
             last = train(
                 learner,
@@ -200,8 +216,10 @@ def _train(
                 stopping=lambda: ranks.agree_to_stop(stopping()),
                 fleet=feed,
             )
+        version = released_version(publisher, last.receipt, STOP_WAIT_S if stopping() else WAIT_S)
         if stopping():
             publisher.close(timeout=STOP_WAIT_S)
+    last = dataclasses.replace(last, receipt=dataclasses.replace(last.receipt, version=version))
     show_end(last, args.steps, path, args.json)
 
 

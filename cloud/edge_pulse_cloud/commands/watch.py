@@ -18,6 +18,7 @@ from edge_pulse.events import emit
 from edge_pulse.keys.folders import path_of
 from edge_pulse_cloud.checkpoints import add_read_arguments, read_options_from
 from edge_pulse_cloud.commands.options import (
+    FLEET_OR_TRAINER,
     STOP_WAIT_S,
     add_fleet_argument,
     add_precision_arguments,
@@ -36,7 +37,7 @@ _POLL_S = 0.25
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", type=Path, metavar="DIR", help="where the job saves; it need not exist yet")
-    add_fleet_argument(parser)
+    add_fleet_argument(parser, FLEET_OR_TRAINER)
     add("--pattern", metavar="GLOB", help="such as 'model_*.pt' or '*/pretrained_model'")
     add(
         "--settle",

@@ -45,16 +45,16 @@ Report = Callable[[Update], None]
 
 
 @contextmanager
-def show_progress(total_steps: int, json_lines: bool) -> Iterator[Report]:
-    out = sys.stdout
+def show_progress(total_steps: int, json_lines: bool, is_remote: bool) -> Iterator[Report]:
+    out, noun = sys.stdout, "submission" if is_remote else "version"
     if json_lines:
         with redirect_stdout(sys.stderr):  # A task's own prints must not land among the objects.
             yield lambda update: _print_json(out, "update", update)
     elif out.isatty():
-        with _bar(total_steps) as report:
+        with _bar(total_steps, noun) as report:
             yield report
     else:
-        yield lambda u: print(f"step {u.step:,}/{total_steps:,}  {_summary(u)}", flush=True)
+        yield lambda u: print(f"step {u.step:,}/{total_steps:,}  {_summary(u, noun)}", flush=True)
 
 
 def show_end(last: Update, total_steps: int, checkpoint: Path, json_lines: bool) -> None:
@@ -84,11 +84,11 @@ def _print_json(out: TextIO, event: str, update: Update, **more: object) -> None
     print(json.dumps(fields | more), file=out, flush=True)
 
 
-def _summary(update: Update) -> str:
+def _summary(update: Update, noun: str) -> str:
     mean = "-" if update.recent_return is None else f"{update.recent_return:,.0f}"
     error = "" if update.action_error is None else f"action error {update.action_error:.2g}  "
     return (
-        f"version {update.receipt.version}  return {mean}  {error}"
+        f"{noun} {update.receipt.version}  return {mean}  {error}"
         f"{update.receipt.patch_bytes / 1000:,.1f} kB  {update.steps_per_second:,.0f} steps/s"
         f"{_fleet_summary(update.fleet) if update.fleet else ''}"
     )
@@ -106,7 +106,7 @@ def _fleet_summary(fleet: FleetFigures) -> str:
 
 
 @contextmanager
-def _bar(total_steps: int) -> Iterator[Report]:
+def _bar(total_steps: int, noun: str) -> Iterator[Report]:
     handlers = [
         handler
         for handler in logging.getLogger().handlers
@@ -126,7 +126,7 @@ def _bar(total_steps: int) -> Iterator[Report]:
         for handler in handlers:
             handler.setStream(sys.stderr)
         try:
-            yield lambda u: progress.update(task, completed=u.step, description=_summary(u))
+            yield lambda u: progress.update(task, completed=u.step, description=_summary(u, noun))
         finally:
             for handler in handlers:
                 handler.setStream(stderr)

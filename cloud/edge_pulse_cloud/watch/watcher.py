@@ -15,6 +15,7 @@ from edge_pulse import Publisher, Receipt
 from edge_pulse.catalogue.channel import Channel
 from edge_pulse.errors import EdgePulseError, StoreError
 from edge_pulse.events import emit
+from edge_pulse.keys.trainers import is_trainer_folder
 from edge_pulse_cloud.checkpoints import (
     Checkpoint,
     IncompleteError,
@@ -205,9 +206,12 @@ class Watcher:
             self._has_published = True
             for note in checkpoint.notes:
                 emit("checkpoint_note", note)
+        done = f"published {name} as version"
+        if is_trainer_folder(self._channel.catalogue.database.folder):
+            done = f"stored {name} as submission"
         emit(
             "checkpoint_published",
-            f"published {name} as version {receipt.version}: {receipt.patch_bytes:,} bytes"
+            f"{done} {receipt.version}: {receipt.patch_bytes:,} bytes"
             + ("" if error is None else f", action error {error:g}"),
             checkpoint=name,
             version=receipt.version,

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import inf
-from typing import Literal
 
 from edge_pulse.errors import MessageError
 from edge_pulse.protocol.actions import Action, Notice, Publish
@@ -24,10 +23,9 @@ from edge_pulse.protocol.reports import (
     call_to,
     tag_of,
 )
+from edge_pulse.protocol.submissions import State
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import Wire, kind_of
-
-State = Literal["running", "stored", "rejected", "pending", "offline", "pinned", "withheld"]
 
 _CALL_EVERY_S = 3.0
 _EXPECTED_S = 15.0  # for the first word of a device that is thought to be online

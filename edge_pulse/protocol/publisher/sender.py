@@ -19,12 +19,10 @@ from edge_pulse.protocol.actions import Action, Notice, Publish, Subscribe, noti
 from edge_pulse.protocol.messages import (
     CHUNK_BYTES,
     HEAD_EVERY_S,
-    MAX_LISTS_PER_REPLY,
     MAX_STREAMED_BYTES,
     MAX_VERSION,
     NO_BASE,
     Fetch,
-    Grant,
     Head,
     Status,
 )
@@ -37,8 +35,7 @@ from edge_pulse.protocol.publisher.roster import Device, Download, Roster
 from edge_pulse.protocol.publisher.trust_survey import TrustSurvey
 from edge_pulse.protocol.reports import Farewell, Report, tag_of
 from edge_pulse.protocol.topics import Topics
-from edge_pulse.protocol.wire import Wire, kind_of, signed_list_in, trust_message
-from edge_pulse.trust import cipher
+from edge_pulse.protocol.wire import Wire, key_messages, kind_of, signed_list_in
 from edge_pulse.trust.credentials import PublisherIdentity, TrustList
 from edge_pulse.trust.forks import Fork, fork_of
 
@@ -211,7 +208,8 @@ class Sender:
         elif self._survey.is_forked_unasked(status, known):
             self._tell_fork(now, Fork(status.epoch), None)
         if (status.epoch, status.content_key_id) != (self._wire.epoch, self._fleet.content_key_id):
-            self._send_keys(device, status.epoch)
+            for slot, keys in key_messages(self._wire, device.certificate, status.epoch).items():
+                self._dispatch.reply(name, slot, keys)
             if status.epoch > self._wire.epoch:
                 return
         plan = self._releases.plan()
@@ -259,17 +257,6 @@ class Sender:
             return self._wire.open_head(status.head).head if status.head else None
         except MessageError:
             return None  # signed in an epoch that a restored fleet folder never saw
-
-    def _send_keys(self, device: Device, its_epoch: int) -> None:
-        """A device that is ahead is shown our list, and returns what follows it."""
-        fleet = self._fleet
-        is_ahead = its_epoch > self._wire.epoch
-        lists = [fleet.chain[-1].signed] if is_ahead else fleet.lists_after(its_epoch)
-        for place, signed in enumerate(lists[:MAX_LISTS_PER_REPLY]):
-            self._dispatch.reply(device.name, f"trust {place}", trust_message(signed))
-        if fleet.content_key and not is_ahead:
-            wrapped = cipher.wrap(fleet, device.certificate.wrapping_key)
-            self._dispatch.reply(device.name, "key", Grant(device.name, self._wire.epoch, wrapped))
 
     def _on_trust_list(self, now: float, signed: bytes) -> None:
         if fork := fork_of(self._adopted, signed):

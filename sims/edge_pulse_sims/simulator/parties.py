@@ -13,10 +13,10 @@ from edge_pulse.mqtt.connection import Machine
 from edge_pulse.mqtt.session import SEND_WINDOW
 from edge_pulse.names import DEFAULT_CHANNEL
 from edge_pulse.protocol.actions import Action, Notice, Publish, Reconnect
-from edge_pulse.protocol.publisher.jobs import Job
 from edge_pulse.protocol.publisher.plan import Entry
 from edge_pulse.protocol.reports import tag_of
-from edge_pulse.publishing.core import POLL_S, WAIT_S, PublisherCore
+from edge_pulse.publishing.base_core import POLL_S, WAIT_S, Work
+from edge_pulse.publishing.core import PublisherCore
 from edge_pulse.subscribing.core import SubscriberCore
 from edge_pulse.trust.credentials import DeviceIdentity
 from edge_pulse_sims.simulator.clock import Clock
@@ -141,7 +141,7 @@ class SimulatedPublisher(_Party):
         self.folder, self._history, self._chunk_bytes = folder, history, chunk_bytes
         self._is_closing = False
         self.encoding_s = 0.0  # how long each Job takes
-        self._job: Job | None = None
+        self._job: Work | None = None
         folder.watchers.append(self._look_soon)
 
     def start(self) -> None:
