@@ -5,6 +5,7 @@ import pickle
 import zipfile
 from pathlib import Path
 
+import h5py
 import numpy as np
 import safetensors.numpy
 
@@ -55,6 +56,8 @@ def _seeds() -> list[bytes]:
         _onnx_model(),
         _torch_zip(protocol=2),
         _zipped({"policy.pth": _torch_zip(protocol=4)}),
+        _hdf5(),
+        _zipped({"model.weights.h5": _hdf5()}),
     ]
 
 
@@ -82,6 +85,15 @@ def _torch_zip(protocol: int) -> bytes:
     pickled = io.BytesIO()
     Pickler(pickled, protocol).dump({"weight": (_WEIGHT, 0, (3, 4), (4, 1))})
     return _zipped({"a/data.pkl": pickled.getvalue(), "a/data/0": _WEIGHT.tobytes()})
+
+
+def _hdf5() -> bytes:
+    out = io.BytesIO()
+    with h5py.File(out, "w") as file:
+        file["vars/0"] = _WEIGHT
+        file["vars/1"] = _WEIGHT.view("V2")
+        file["vars/1"].attrs["dtype"] = "bfloat16"
+    return out.getvalue()
 
 
 def _zipped(entries: dict[str, bytes]) -> bytes:

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 BYTE = np.dtype(np.uint8)  # also stands for every type that the codec has no model of
 MAX_DIMENSIONS = 8
@@ -29,6 +30,10 @@ class Span(NamedTuple):
     @property
     def end(self) -> int:
         return self.offset + math.prod(self.shape) * self.dtype.itemsize
+
+    def view_of(self, data: bytes) -> NDArray[Any]:
+        values = np.frombuffer(memoryview(data)[self.offset : self.end], self.dtype)
+        return values.reshape(self.shape)
 
 
 def is_shape(value: Any) -> bool:

@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from edge_pulse.codec.dtypes import BY_DTYPE, Array
-from edge_pulse.containers import onnx, safetensors, torch_zip
+from edge_pulse.containers import hdf5, onnx, safetensors, zips
 from edge_pulse.containers.layout import Cut, Parts, SplitFile, write_layout
 from edge_pulse.containers.spans import MalformedError, Span
 
@@ -23,21 +23,22 @@ def find_spans(name: str, data: bytes) -> list[tuple[str, Span]]:
 
     Their order is meant to be the same in the model's next export. Raises MalformedError.
     """
-    for finder in (safetensors, torch_zip, onnx):
+    for finder in (safetensors, zips, hdf5, onnx):
         if finder.resembles(data):
             return [(_holder(name, span), span) for span in finder.find_spans(data)]
     return []
 
 
 def tensors_in(name: str, files: Mapping[str, bytes]) -> Iterator[tuple[str, Array]]:
-    """Views of a safetensors or ONNX file's tensors. A torch archive may hold unset memory."""
+    """Views of a safetensors or ONNX file's tensors, which devices check too.
+
+    A torch archive may hold unset memory, and an HDF5 file an optimiser's state or any other data.
+    """
     if safetensors.resembles(files[name]) or onnx.resembles(files[name]):
         with suppress(MalformedError):
             for holder, span in find_spans(name, files[name]):
-                content = memoryview(files.get(holder, b""))
-                if span.offset < span.end <= len(content):
-                    values = np.frombuffer(content[span.offset : span.end], span.dtype)
-                    yield span.name, values.reshape(span.shape)
+                if span.offset < span.end <= len(files.get(holder, b"")):
+                    yield span.name, span.view_of(files[holder])
 
 
 def named_tensors(files: Mapping[str, bytes]) -> dict[str, Array]:

@@ -1,9 +1,6 @@
 """Finds the storages of a torch checkpoint or TorchScript archive: `P.pkl` describes `P/KEY`."""
 
-import io
 import math
-import struct
-import zipfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,8 +10,6 @@ import numpy as np
 from edge_pulse.containers.pickles import Name, Unpickler
 from edge_pulse.containers.spans import BYTE, CutShortError, MalformedError, Span, is_shape, span_of
 
-_MAGIC = b"PK\x03\x04"
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and the extra field
 _MAX_PICKLE_BYTES = 16 << 20
 # An odd escape in a string gives a warning, which the application may have made an error.
 _PICKLE_ERRORS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, Warning)
@@ -34,27 +29,8 @@ STORAGE_DTYPES: dict[str, Any] = {
 _DTYPES = STORAGE_DTYPES | {"QInt8Storage": "i1", "QInt32Storage": "<i4"}
 
 
-def resembles(data: bytes) -> bool:
-    return data.startswith(_MAGIC)
-
-
-def find_spans(data: bytes) -> list[Span]:
-    """Return the storages in the pickles' order, since keys may be memory addresses."""
-    entries = _stored_entries(data)
-    spans = list(_storages(data, entries))
-    # Stable-Baselines3 keeps its torch archives inside a plain zip.
-    for _, place in sorted(entries.items()):
-        if data.startswith(_MAGIC, place.start, place.stop):
-            inner = data[place]
-            try:
-                found = list(_storages(inner, _stored_entries(inner)))
-            except MalformedError:
-                continue
-            spans += [span._replace(offset=place.start + span.offset) for span in found]
-    return spans
-
-
-def _storages(data: bytes, entries: dict[str, slice]) -> Iterator[Span]:
+def find_storages(data: bytes, entries: dict[str, slice]) -> Iterator[Span]:
+    """In the pickles' order, since keys may be memory addresses."""
     folders = {name.rpartition("/")[0] for name in entries}
     for folder in sorted(folders):
         pickled = entries.get(f"{folder}.pkl")
@@ -87,28 +63,3 @@ def _mentioned(pickled: bytes) -> dict[str, tuple[np.dtype[Any], list[list[int]]
                     axes = sorted(range(len(shape)), key=lambda axis: -strides[axis])
                     storages[key][1].append([shape[axis] for axis in axes])  # in memory order
     return storages
-
-
-def _stored_entries(data: bytes) -> dict[str, slice]:
-    """Return where the uncompressed entries lie. They do not overlap, so work stays linear."""
-    try:
-        if not zipfile.is_zipfile(io.BytesIO(data)):
-            raise CutShortError
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
-    except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, struct.error):
-        raise MalformedError from None
-    if infos and infos[0].header_offset > 0:
-        raise CutShortError  # the directory that was found is that of an archive inside
-    entries, end = {}, 0
-    for info in infos:
-        if not end <= info.header_offset <= len(data) - _LOCAL_HEADER.size:
-            raise MalformedError
-        lengths = _LOCAL_HEADER.unpack_from(data, info.header_offset)
-        start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
-        end = start + info.compress_size
-        if end > len(data):
-            raise MalformedError
-        if info.compress_type == zipfile.ZIP_STORED:
-            entries[info.filename] = slice(start, end)
-    return entries

@@ -1,6 +1,7 @@
 """Gives what --files ships the checks that a checkpoint gets."""
 
 import io
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from fnmatch import fnmatchcase
@@ -21,7 +22,7 @@ from edge_pulse.bundle.policy import (
 )
 from edge_pulse.bundle.precision import Precision
 from edge_pulse.codec.dtypes import Array
-from edge_pulse.containers import onnx
+from edge_pulse.containers import hdf5, onnx
 from edge_pulse.containers.pickles import Unpickler
 from edge_pulse.containers.spans import MalformedError
 from edge_pulse.containers.split import named_tensors, tensors_in
@@ -33,7 +34,10 @@ from edge_pulse_cloud.checkpoints.formats import from_npy, open_contents, roles_
 from edge_pulse_cloud.checkpoints.options import ReadOptions
 from edge_pulse_cloud.checkpoints.selection import select
 
-_INNER_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin")
+_INNER_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".h5")
+# As Keras 3, its legacy format and Keras 2 name them. In other HDF5 data, a NaN may mark a gap.
+_KERAS_WEIGHT = re.compile(r"(.*/)?vars/\d+|model_weights/.*|.*:0")
+_KERAS_SHARD = re.compile(r"(.*)(?:_\d{5}\.weights\.h5|\.weights\.json)")
 
 
 def checked_files(
@@ -42,6 +46,8 @@ def checked_files(
     """Return the files to ship. `files` were read from `path`, and `gates` come from options."""
     folder = path if path.is_dir() else path.parent
     try:
+        if not path.is_dir():
+            _refuse_part_of_shards(path)
         for name in files:
             if name != name.lower() and name.lower() in {GATES_FILE, POLICY_FILE} - set(files):
                 raise EdgePulseError(f"robots would ignore {name}; rename it to {name.lower()}")
@@ -64,6 +70,19 @@ def checked_files(
     except EdgePulseError as error:
         raise EdgePulseError(f"cannot ship {path}: {error}") from error
     return files
+
+
+def _refuse_part_of_shards(path: Path) -> None:
+    """Only their index tells Keras's shards from checkpoints that are numbered by epoch."""
+    shard = _KERAS_SHARD.fullmatch(path.name)
+    if shard and all(
+        path.with_name(shard[1] + ending).exists()
+        for ending in (".weights.json", "_00000.weights.h5")
+    ):
+        raise EdgePulseError(
+            "it is only a part of sharded Keras weights; save each checkpoint in a folder of its "
+            "own, and give that"
+        )
 
 
 def _require_finite(
@@ -94,7 +113,7 @@ def _weights(folder: Path, file: str, files: Mapping[str, bytes]) -> Iterator[tu
 def _archived(
     path: Path, data: bytes, open_files: ExitStack, is_inner: bool = False
 ) -> Iterator[tuple[Tensors, bool]]:
-    """Each set of torch or NumPy tensors, and whether they are a TorchScript graph's constants.
+    """Each set of torch, NumPy or Keras tensors, and whether they are TorchScript's constants.
 
     torch's are read as views, since the rest of a storage may be unset memory.
     """
@@ -104,6 +123,12 @@ def _archived(
         yield tensors, False
     if data.startswith(np.lib.format.MAGIC_PREFIX):
         (tensors := Tensors(path)).add("tensor", partial(from_npy, data))
+        yield tensors, False
+    if hdf5.resembles(data):
+        tensors = Tensors(path)
+        for span in hdf5.find_spans(data):
+            if _KERAS_WEIGHT.fullmatch(span.name):
+                tensors.add(span.name, partial(span.view_of, data))
         yield tensors, False
     if not data.startswith(ZIP_MAGIC):
         return
@@ -117,7 +142,7 @@ def _archived(
             file = torch_files.TorchFile(root, storage)
             file.add_to(tensors := Tensors(path), "", "state_dict", roles_in(root))
             yield tensors, entry.endswith("constants.pkl")
-        elif entry.endswith(_INNER_SUFFIXES) and not is_inner:  # as Stable-Baselines3 saves
+        elif entry.endswith(_INNER_SUFFIXES) and not is_inner:  # Stable-Baselines3 and Keras
             yield from _archived(path, archive.read(entry), open_files, is_inner=True)
 
 

@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from edge_pulse.codec.dtypes import BY_DTYPE, Array
+from edge_pulse.containers import hdf5
 from edge_pulse.containers.safetensors import DTYPES, MAX_HEADER_BYTES, read_header
 from edge_pulse.containers.spans import CutShortError, Span
 from edge_pulse.errors import EdgePulseError
@@ -75,6 +76,10 @@ def _open_file(path: Path, options: ReadOptions, files: ExitStack) -> Contents:
         if _is_npz(archive):
             _add_npz(tensors := Tensors(path), archive)
             return Contents("an npz archive", tensors)
+        if "model.weights.h5" in archive.names:
+            raise _needs_files(path, "a Keras model")
+    elif hdf5.resembles(head):
+        raise _needs_files(path, "an HDF5 file, such as Keras saves")
     elif _is_safetensors(head):
         _add_safetensors(tensors := Tensors(path), file)
         return Contents("a safetensors file", tensors)
@@ -85,6 +90,12 @@ def _open_file(path: Path, options: ReadOptions, files: ExitStack) -> Contents:
     raise NotACheckpointError(
         f"{path} is not a safetensors, torch, npz or Stable-Baselines3 checkpoint; "
         "to ship it as it is, as for ONNX, pass --files"
+    )
+
+
+def _needs_files(path: Path, kind: str) -> NotACheckpointError:
+    return NotACheckpointError(
+        f"{path} is {kind}; pass --files, which ships it byte for byte and patches its tensors"
     )
 
 
