@@ -7,9 +7,9 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
+from edge_pulse.containers.safetensors import DTYPES
 from edge_pulse.containers.spans import BYTE, CutShortError, MalformedError, Span, span_of
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -19,7 +19,7 @@ _MAX_NAME_BYTES = 512  # a longer one is cut, since it serves only for order and
 _OPEN_FOR_WRITING = (1, 5)  # alone, or with readers
 
 _DATASPACE, _DATATYPE, _LAYOUT, _CONTINUATION, _SYMBOL_TABLE = 1, 3, 8, 16, 17  # kinds of message
-_INTEGER, _FLOAT, _OPAQUE = 0, 1, 5  # classes of datatype
+_INTEGER, _FLOAT, _OPAQUE = 0, 1, 5  # classes of datatype; h5py writes BF16 as opaque
 _CONTIGUOUS = 1
 
 
@@ -125,13 +125,7 @@ class _Reader:
         return self._read(f"<{rank}Q", address + 8) if version == 1 else None
 
     def _dtype(self, address: int) -> np.dtype[Any]:
-        size_bytes: int
         kind, bits, size_bytes = self._read("<BB2xI", address)
-        kind, is_big_endian, is_signed = kind & 15, bits & 1, bits & 8
-        if kind == _OPAQUE and size_bytes == 2:  # h5py has no type for it
-            return np.dtype(ml_dtypes.bfloat16)
-        if kind == _FLOAT and not is_big_endian and size_bytes in (2, 4, 8):
-            return np.dtype(f"<f{size_bytes}")
-        if kind == _INTEGER and not is_big_endian and size_bytes in (1, 2, 4, 8):
-            return np.dtype(f"<i{size_bytes}" if is_signed else f"<u{size_bytes}")
-        return BYTE
+        is_big_endian, is_signed = bits & 1, bits & 8
+        prefix = {_INTEGER: "I" if is_signed else "U", _FLOAT: "F", _OPAQUE: "BF"}.get(kind & 15)
+        return BYTE if is_big_endian else DTYPES.get(f"{prefix}{8 * size_bytes}", BYTE)
