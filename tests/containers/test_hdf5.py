@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from edge_pulse import EdgePulseError, Publisher
+from edge_pulse import EdgePulseError, Publisher, Subscriber
 from edge_pulse.bundle.release import pack, unpack
 from edge_pulse.cli.main import main
 from edge_pulse.codec import TensorSet, decode, encode
@@ -147,10 +147,10 @@ def test_a_tree_that_holds_itself_is_damage():
 @pytest.mark.parametrize("save", [h5, keras_zip, lambda tensors: h5(tensors, "latest")])
 def test_a_file_that_is_cut_short_is_incomplete(tmp_path, save):
     data = save(weights())
-    for kept in (len(data) - 1, len(data) // 2, 96, 30, 12, 8):
-        (tmp_path / "model").write_bytes(data[:kept])
+    for kept in (len(data) - 1, len(data) // 2, 96, 30, 12, 8, 3, 0):
+        (tmp_path / "model.h5").write_bytes(data[:kept])
         with pytest.raises(IncompleteError, match="incomplete"):
-            read_checkpoint(tmp_path / "model", FILES)
+            read_checkpoint(tmp_path / "model.h5", FILES)
         content_of(data[:kept])
 
 
@@ -215,6 +215,24 @@ def test_shards_ship_only_together(tmp_path):
         with pytest.raises(EdgePulseError, match="only a part of sharded Keras weights"):
             read_checkpoint(part, FILES)
     assert len(read_checkpoint(tmp_path, FILES).files) == 3
+    (tmp_path / shards[1]).unlink()
+    with pytest.raises(IncompleteError, match=f"{shards[1]}', which is missing"):
+        read_checkpoint(tmp_path, FILES)
+
+
+@pytest.mark.parametrize(("suffix", "save"), [(".weights.h5", h5), (".keras", keras_zip)])
+def test_watch_follows_numbered_files_and_ships_them_under_one_name(
+    tmp_path, fleet, broker, enroll, caplog, suffix, save
+):
+    caplog.set_level("INFO")
+    identity, folder = enroll("arm"), tmp_path / "job"
+    with Publisher(fleet, broker.url) as publisher, job_in(folder, fleet, publisher, caplog) as job:
+        job.watch(FILES)
+        for step, stem in enumerate(["model", "model_9", "model_10"]):
+            job.write(stem + suffix, data := save(weights(step)))
+            assert job.run() == [stem + suffix]
+        with Subscriber(identity, broker.url) as robot:
+            assert robot.wait(2, 60).files == {"model" + suffix: data}
 
 
 _OLD_ROBOT = """

@@ -20,7 +20,7 @@ _MAX_LFS_POINTER_BYTES = 1024
 _MAX_ENTRIES = 4 * MAX_FILES  # files and folders, since links can make a small tree vast
 _SIGNING_KEYS = (ROOT_KEY_FILE, PUBLISHER_KEY_FILE, DEVICE_KEY_FILE)
 # Content decides what a file is, but the first few bytes of one are too little to tell.
-_MODEL_SUFFIXES = (".onnx", ".safetensors", ".pt", ".pth", ".ckpt", ".zip")
+_MODEL_SUFFIXES = (".onnx", ".safetensors", ".pt", ".pth", ".ckpt", ".zip", ".h5", ".keras")
 _LEAST_MODEL_BYTES = 10
 
 
@@ -174,11 +174,12 @@ def _needed(folder: Path, name: str, data: bytes) -> dict[str, int]:
 
 
 def _shards(name: str, data: bytes) -> dict[str, int]:
-    """Return the files that an index of sharded safetensors lists."""
-    if not name.endswith(".safetensors.index.json"):
+    """Return the files that an index of sharded safetensors or Keras weights lists."""
+    if not name.endswith((".safetensors.index.json", ".weights.json")):
         return {}
     try:
-        shards = json.loads(data)["weight_map"].values()
+        listed = json.loads(data)["weight_map"].values()
+        shards = [s for each in listed for s in (each if isinstance(each, list) else [each])]
         return {posixpath.normpath(posixpath.join(name, "..", shard)): 0 for shard in shards}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return {}

@@ -10,7 +10,7 @@ import msgspec
 
 MODEL_SUFFIXES = {
     *(".bin", ".ckpt", ".engine", ".jit", ".msgpack", ".npz", ".onnx", ".pt", ".pt2", ".pth"),
-    *(".safetensors", ".tflite", ".zip"),
+    *(".h5", ".keras", ".safetensors", ".tflite", ".zip"),
 }
 _LOG_SUFFIXES = {
     *(".csv", ".diff", ".err", ".gif", ".html", ".jpg", ".json", ".jsonl", ".log", ".md", ".mp4"),
@@ -24,7 +24,8 @@ _NO_POLICY = re.compile(
 )
 _CRITIC = re.compile(r"(?<![a-z])(?<!actor.)(critic|q_?net|value)(?![a-z])", re.I)
 _NOT_FINITE = r"(?<![a-z])(?:inf|nan)(?![a-z])"
-_NUMBER = re.compile(rf"-*(?:[0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?|{_NOT_FINITE})")
+_DIGITS = r"(?!(?<=\.h)5$)[0-9]+"  # but not the 5 of .h5
+_NUMBER = re.compile(rf"-*(?:{_DIGITS}(?:\.[0-9]+)?(?:e[-+][0-9]+)?|{_NOT_FINITE})")
 _SCORE = re.compile(
     r"(?:=|(?:rew|reward|return|score|loss|acc)[-_]?)-?[0-9]+(?:\.[0-9]|e-)[0-9]*(?:e[-+][0-9]+)?"
 )
@@ -51,7 +52,7 @@ def order_of(name: str) -> tuple[int, ...]:
 
 
 def numbers_in(name: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall("[0-9]+", name)))
+    return tuple(map(int, re.findall(_DIGITS, name)))
 
 
 def precedes(name: str, other: str) -> bool:
@@ -73,8 +74,9 @@ def is_something_else(name: str) -> bool:
 def without_number(file_name: str) -> str:
     """policy_100.onnx becomes policy.onnx, so that a robot finds each release in one place."""
     path = PurePosixPath(_REWARD.sub(r"\1", file_name))
-    stem = re.sub(r"(^|[-_.=])[0-9]+(_steps)?$", "", path.stem)
-    return (stem or "model") + path.suffix
+    suffix = ".weights.h5" if path.name.endswith(".weights.h5") else path.suffix
+    stem = re.sub(r"(^|[-_.=])[0-9]+(_steps)?$", "", path.name.removesuffix(suffix))
+    return (stem or "model") + suffix
 
 
 class Order(Enum):
