@@ -40,6 +40,8 @@ class PublishCallback(Adapter):
     it is normalised are found by comparing actions with the trainer's.
     """
 
+    _trainer = "Brax"
+
     def __call__(self, step: int, make_policy: Any, params: Any) -> None:
         self._schedule.open()
         if step:  # a robot is never sent the random first weights

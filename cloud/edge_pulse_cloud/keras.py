@@ -19,6 +19,8 @@ __all__ = ["PublishCallback"]
 class PublishCallback(Adapter, Callback):  # type: ignore[misc,unused-ignore]
     """Pass it to `fit`. In a loop of your own, call it with the model and the step."""
 
+    _trainer = "Keras"
+
     _step = 0
 
     def __call__(self, model: Any, step: int) -> None:

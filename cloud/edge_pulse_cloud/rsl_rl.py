@@ -1,6 +1,7 @@
 """An rsl_rl callback that publishes the actor as it trains."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,10 +25,12 @@ class PublishCallback(Adapter):
     `action_error` is measured on the last rollout.
     """
 
-    _sees_observations = True
+    _sees_observations, _trainer = True, "rsl_rl"
 
     def __call__(self, runner: Any, iteration: int, *_: object) -> None:
         if not runner.gpu_global_rank:
+            if folder := getattr(runner.logger, "log_dir", None):
+                self._schedule.source["run"] = Path(folder).name
             self._schedule.offer(partial(self._make, runner, iteration), iteration)
 
     def _make(self, runner: Any, iteration: int) -> Checkpoint:

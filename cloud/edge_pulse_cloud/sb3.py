@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from edge_pulse import Gates, Receipt
@@ -76,6 +77,11 @@ class PublishCallback(BaseCallback):
             message = f"releases do not include {wrappers}, so the robot must do the same itself"
             emit("wrappers_not_shipped", message, logging.WARNING)
         self._maker.start(self.model, Gates(robot, self._identity.joints))
+        run = Path(self.logger.dir).name if self.model.tensorboard_log and self.logger.dir else None
+        self._schedule.source = {
+            "trainer": f"Stable-Baselines3 {type(self.model).__name__}",
+            "run": run,
+        }
         self._schedule.open()
         self._published_updates = self.model._n_updates
 

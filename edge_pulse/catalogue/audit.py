@@ -66,6 +66,25 @@ class Audit:
             PUBLISH,
         )
 
+    def recent(self, channel: str, limit: int) -> list[AuditEntry]:
+        """Of a channel and of the whole fleet, without publishes. Newest first."""
+        return self._newest("coalesce(channel, ?1) = ?1", channel, limit)
+
+    def rollbacks(self, channel: str) -> list[AuditEntry]:
+        """The last hundred of the whole channel, newest first."""
+        return self._newest("channel = ?1 AND action = 'rollback' AND target = ''", channel, 100)
+
+    def last_assignments(self, channel: str) -> list[AuditEntry]:
+        """For each target, the last entry that changed what it runs."""
+        last = """SELECT max(id) FROM audit WHERE channel = ?1
+            AND action IN ('pin', 'unpin', 'rollback', 'rollout_promoted')
+            AND detail NOT GLOB 'from version *, canaries only*' GROUP BY target"""
+        return self._newest(f"id IN ({last})", channel, -1)
+
+    def _newest(self, where: str, channel: str, limit: int) -> list[AuditEntry]:
+        query = f"SELECT {', '.join(AuditEntry._fields)} FROM audit WHERE {where} ORDER BY id DESC"
+        return self._db.rows(AuditEntry, f"{query} LIMIT ?2", channel, limit)
+
     def actions(self) -> list[str]:
         return self._db.column(str, "SELECT DISTINCT action FROM audit")
 

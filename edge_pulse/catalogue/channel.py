@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, TypeVar
 from edge_pulse.catalogue.audit import operator
 from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.provenance import Provenances
 from edge_pulse.catalogue.releases import Releases
 from edge_pulse.catalogue.rollouts import Rollouts
 from edge_pulse.catalogue.schema import ADD_BOOKMARKS, ADD_ROLLBACKS, MIGRATE_ROLLBACKS
@@ -53,6 +54,7 @@ class Channel:
         self.catalogue, self.name, self._db = catalogue, name, catalogue.database
         self.releases = Releases(self._db, name, cache or ContentCache(), catalogue.wall_clock)
         self.versions, self.rollouts = Versions(self._db, name), Rollouts(self._db, name)
+        self.provenances = Provenances(self._db, name)
         self._revision: int | None = None
         self._plan = Plan(None, {}, 0)
 
@@ -97,7 +99,10 @@ class Channel:
             rule = self.rule()
             self.versions.raise_floor(version)
             if rule is None:
+                known = self.provenances.of(self.versions.newest_published(1))
                 self.releases.reissue_above(version, operator())
+                for provenance in known.values():
+                    self.provenances.note(self.versions.newest_published(1)[0], provenance)
             elif rule.version <= version:
                 self.assign(rule.kind, [""], rule.content, is_anew=True)
 

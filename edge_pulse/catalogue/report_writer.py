@@ -12,8 +12,8 @@ from typing import NamedTuple
 import msgspec
 
 from edge_pulse.catalogue.database import Database, OpenDatabase
-from edge_pulse.catalogue.reports import COUNTS, Reports
-from edge_pulse.catalogue.schema import ADD_SOFTWARE, REPORTS
+from edge_pulse.catalogue.reports import COUNTS, Link, Reports
+from edge_pulse.catalogue.schema import ADD_LINKS, ADD_RUNS, ADD_SOFTWARE, REPORTS
 from edge_pulse.errors import DamageError, StoreError
 from edge_pulse.protocol.publisher.reports import Cursor
 from edge_pulse.protocol.reports import Report, ReportBody
@@ -21,6 +21,8 @@ from edge_pulse.protocol.reports import Report, ReportBody
 MAX_EVENTS_PER_DEVICE = 50
 MAX_TOTALS_PER_DEVICE = 200
 MAX_UNSAVED = 100_000
+_BLAMELESS_S = 5.0  # a broker that shuts down first sends every client's will
+_DUPLICATE_TOLD_S = 150.0
 
 _REPORTED = ("held_version", "held_tag", "active_version", "active_tag", "is_stale", *COUNTS)
 _COLUMNS = (*Cursor._fields, "is_online", "seen_at", "epoch", *_REPORTED)
@@ -30,6 +32,9 @@ _SAVE_DEVICE = (
     + ", ".join(f"earlier_{c} = earlier_{c} + (run != excluded.run) * {c}" for c in COUNTS)
     + "".join(f", {column} = excluded.{column}" for column in _COLUMNS)
 )
+_SAVE_RUN = """INSERT INTO runs VALUES (?, ?, ?, ?, NULL) ON CONFLICT (channel, name) DO UPDATE
+    SET instance = excluded.instance, began_at = excluded.began_at
+    WHERE instance != excluded.instance"""
 
 
 class _Known(NamedTuple):
@@ -39,6 +44,8 @@ class _Known(NamedTuple):
     is_stale: bool
     rejected: tuple[int | None, bytes | None, str | None]
     described: bytes | None = None  # the instance whose software is stored
+    displaced: Cursor | None = None  # of the run before, if that never said that it had stopped
+    duplicated_at: float = -inf
 
 
 _NEVER_SEEN = _Known(Cursor(b"", 0, 0, 0), False, 0, False, (None, None, None))
@@ -66,10 +73,13 @@ class ReportWriter:
         self._known: dict[str, _Known] = {}
         self._unsaved: deque[tuple[str, tuple[object, ...]]] = deque(maxlen=MAX_UNSAVED)
         self._grown: set[str] = set()
+        self._losses: deque[tuple[float, str]] = deque(maxlen=MAX_UNSAVED)
+        self._link: Link | None = None
+        self._is_link_saved = True
 
     @property
     def has_unsaved(self) -> bool:
-        return bool(self._unsaved) or self._database is None
+        return bool(self._unsaved) or not self._is_link_saved or self._database is None
 
     @property
     def lost_at(self) -> float:
@@ -81,12 +91,23 @@ class ReportWriter:
     def cursor(self, device: str) -> Cursor | None:
         return self._known[device].cursor if device in self._known else None
 
+    def may_have_rival(self, device: str) -> bool:
+        known = self._known[device]
+        is_told = self._wall_clock() <= known.duplicated_at + _DUPLICATE_TOLD_S
+        return known.displaced is not None and not is_told
+
+    def online_devices(self) -> dict[str, Cursor]:
+        return {name: known.cursor for name, known in self._known.items() if known.is_online}
+
     def record(self, device: str, report: Report, body: ReportBody) -> bool:
         before, now = self._known.get(device, _NEVER_SEEN), self._wall_clock()
         cursor = Cursor(report.instance, report.run, report.sequence, report.connection)
         rejection = body.rejection
         rejected = msgspec.structs.astuple(rejection) if rejection else before.rejected
         is_news = rejected != before.rejected
+        displaced = before.displaced
+        if before.cursor.instance != report.instance:
+            displaced = before.cursor if before.is_online else None
         self._known[device] = _Known(
             cursor,
             not report.is_last,
@@ -94,12 +115,15 @@ class ReportWriter:
             body.is_stale,
             rejected,
             report.instance,
+            displaced,
+            before.duplicated_at,
         )
         values = (getattr(body, name) for name in _REPORTED)
         self._queue(_SAVE_DEVICE, device, *cursor, not report.is_last, now, report.epoch, *values)
         if before.described != report.instance:
             software = report.instance, report.software, report.newest_format
             self._queue("REPLACE INTO software VALUES (?, ?, ?, ?, ?)", device, *software)
+            self._queue(_SAVE_RUN, device, report.instance, now)
         for totals in body.episode_totals:
             self._grown.add(device)
             self._queue(
@@ -133,14 +157,53 @@ class ReportWriter:
             self._known[device] = self._known[device]._replace(is_online=False)
             self._queue("UPDATE devices SET is_online = 0 WHERE channel = ? AND name = ?", device)
             self._event(device, "offline")
+            self._losses.append((self._wall_clock(), device))
+
+    def record_rival(self, device: str, report: Report) -> bool:
+        known, now = self._known[device], self._wall_clock()
+        earlier = known.displaced
+        if not (earlier and earlier.instance == report.instance and known.is_online):
+            return False
+        if report.is_last or report.sequence <= earlier.sequence:
+            return False
+        displaced = earlier._replace(sequence=report.sequence)
+        self._known[device] = known._replace(displaced=displaced, duplicated_at=now)
+        query = "UPDATE runs SET duplicated_at = ?3 WHERE channel = ?1 AND name = ?2"
+        self._queue(query, device, now)
+        if is_news := now > known.duplicated_at + _DUPLICATE_TOLD_S:
+            self._event(device, "duplicate")
+        return is_news
+
+    def record_link(self, holder: str, is_connected: bool, problem: str = "") -> None:
+        before, now = self._link, self._wall_clock()
+        goes_on = before and not before.is_connected and not is_connected
+        link = Link(holder, is_connected, before.since if before and goes_on else now, problem)
+        if link != before:
+            self._link, self._is_link_saved = link, False
+        while not is_connected and self._losses and self._losses[-1][0] > now - _BLAMELESS_S:
+            self._take_back_loss(self._losses.pop()[1])
+
+    def _take_back_loss(self, device: str) -> None:
+        if not self._known[device].is_online:
+            self._known[device] = self._known[device]._replace(is_online=True)
+            self._queue("UPDATE devices SET is_online = 1 WHERE channel = ? AND name = ?", device)
+            self._queue(
+                "DELETE FROM events WHERE id = (SELECT max(id) FROM events WHERE channel = ?1 "
+                "AND device = ?2) AND kind = 'offline'",
+                device,
+            )
 
     def save(self) -> None:
         """If this raises StoreError, the next call tries again."""
         with self._opened() as database:
-            if not self._unsaved:
+            if self._is_link_saved and not self._unsaved:
                 return
             with database.writing():
-                database.run(ADD_SOFTWARE)
+                for table in (ADD_SOFTWARE, ADD_RUNS, ADD_LINKS):
+                    database.run(table)
+                if self._link and not self._is_link_saved:
+                    row = self._channel, *self._link
+                    database.run("REPLACE INTO links VALUES (?, ?, ?, ?, ?)", *row)
                 for statement, values in self._unsaved:
                     database.run(statement, *values)
                 for device in self._grown:
@@ -149,6 +212,7 @@ class ReportWriter:
                     database.keep_last(MAX_TOTALS_PER_DEVICE, "tallies", *whose)
         self._unsaved.clear()
         self._grown.clear()
+        self._is_link_saved = True
 
     @contextmanager
     def reading(self) -> Iterator[Reports]:
@@ -211,6 +275,7 @@ class ReportWriter:
     def _start_over(self) -> None:
         """All that devices say is news to a new file. Their cursors still defeat replays."""
         self.close()
+        self._is_link_saved = self._link is None
         self._known = {n: _NEVER_SEEN._replace(cursor=k.cursor) for n, k in self._known.items()}
 
     def _set_aside(self) -> None:

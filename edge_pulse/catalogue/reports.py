@@ -42,6 +42,14 @@ class LastReport(NamedTuple):
     # None if a publisher of release 0.1.0 stored the report.
     software: str | None
     newest_format: int | None
+    duplicated_at: float | None  # when two agents last reported under its name
+
+
+class Link(NamedTuple):
+    holder: str
+    is_connected: int
+    since: float
+    problem: str
 
 
 class RunTotals(NamedTuple):
@@ -88,7 +96,9 @@ class Reports:
         counts = (f"earlier_{name} + {name}" for name in COUNTS)
         return self._db.rows(
             LastReport,
-            f"""SELECT {", ".join((*columns, "kind", "at", *counts))}, software, newest_format
+            f"""SELECT {", ".join((*columns, "kind", "at", *counts))}, software, newest_format,
+            (SELECT duplicated_at FROM {self._runs()} WHERE runs.channel = ?1
+                AND runs.name = devices.name)
             FROM {self._with_software()} LEFT JOIN events
             ON id = (SELECT max(id) FROM events WHERE channel = ?1 AND device = name)
             WHERE devices.channel = ?1 ORDER BY name""",
@@ -102,8 +112,29 @@ class Reports:
         values = self._channel, newest_format, since, COMMON_FORMAT
         return self._db.rows(tuple[int, str], query, *values)
 
-    def names_on_any_channel(self) -> set[str]:
-        return set(self._db.column(str, "SELECT name FROM devices"))
+    def last_channels(self) -> dict[str, str]:
+        """Where each device of the fleet last reported."""
+        query = "SELECT name, channel FROM devices ORDER BY seen_at"
+        return dict(self._db.rows(tuple[str, str], query))
+
+    def moved_to(self) -> dict[str, str]:
+        """The devices that began a run on another channel after their last report on this one.
+
+        One that follows two channels at once has not, even if it dies on one of them.
+        """
+        query = f"""SELECT own.name, other.channel FROM devices own
+            JOIN devices other ON other.name = own.name AND other.channel != ?1
+            LEFT JOIN {self._runs()} ON runs.channel = other.channel AND runs.name = other.name
+                AND runs.instance = other.instance
+            WHERE own.channel = ?1 AND coalesce(began_at, other.seen_at) > own.seen_at
+            ORDER BY other.seen_at"""
+        return dict(self._db.rows(tuple[str, str], query, self._channel))
+
+    def link(self) -> Link | None:
+        if not self._db.exists("sqlite_master WHERE name = 'links'"):
+            return None
+        query = f"SELECT {', '.join(Link._fields)} FROM links WHERE channel = ?"
+        return next(iter(self._db.rows(Link, query, self._channel)), None)
 
     def totals_of(self, tag: bytes) -> list[RunTotals]:
         """Of the episodes that ran wholly on this content."""
@@ -139,6 +170,12 @@ class Reports:
             FROM events WHERE channel = ?1 AND {_AMONG} ORDER BY id DESC LIMIT ?3)
             ORDER BY id DESC"""
         return self._db.rows(DeviceEvent, query, self._channel, _json(devices), limit)
+
+    def _runs(self) -> str:
+        if self._db.exists("sqlite_master WHERE name = 'runs'"):
+            return "runs"
+        columns = ("channel", "name", "instance", "began_at", "duplicated_at")
+        return f"(SELECT {', '.join(f'NULL AS {name}' for name in columns)}) runs"
 
     def _with_software(self) -> str:
         if self._db.exists("sqlite_master WHERE name = 'software'"):

@@ -92,10 +92,19 @@ ADD_LEAST_FORMATS = """CREATE TABLE IF NOT EXISTS least_formats (channel TEXT NO
 ADD_SUBMISSIONS = """CREATE TABLE IF NOT EXISTS submissions (channel TEXT NOT NULL,
     trainer TEXT NOT NULL, id BLOB NOT NULL, version INTEGER NOT NULL, digest BLOB NOT NULL,
     UNIQUE (channel, trainer, id))"""
+ADD_PROVENANCE = """CREATE TABLE IF NOT EXISTS provenance (channel TEXT NOT NULL,
+    version INTEGER NOT NULL, label TEXT, data TEXT NOT NULL, PRIMARY KEY (channel, version))"""
 # In the reports' file. Release 0.1.0 leaves it alone, so a row holds only for its own instance.
 ADD_SOFTWARE = """CREATE TABLE IF NOT EXISTS software (channel TEXT NOT NULL, name TEXT NOT NULL,
     instance BLOB NOT NULL, software TEXT NOT NULL, newest_format INTEGER NOT NULL,
     PRIMARY KEY (channel, name)) WITHOUT ROWID"""
+# There too: when each device's present run was first heard, and when a second one last was.
+ADD_RUNS = """CREATE TABLE IF NOT EXISTS runs (channel TEXT NOT NULL, name TEXT NOT NULL,
+    instance BLOB NOT NULL, began_at REAL NOT NULL, duplicated_at REAL,
+    PRIMARY KEY (channel, name)) WITHOUT ROWID"""
+# And the link to the broker, of the process whose text is in the lease.
+ADD_LINKS = """CREATE TABLE IF NOT EXISTS links (channel TEXT PRIMARY KEY, holder TEXT NOT NULL,
+    is_connected INTEGER NOT NULL, since REAL NOT NULL, problem TEXT NOT NULL) WITHOUT ROWID"""
 # How far `watch` has come in each folder, as JSON.
 ADD_BOOKMARKS = """CREATE TABLE IF NOT EXISTS bookmarks (
     channel TEXT NOT NULL, folder TEXT NOT NULL, data BLOB NOT NULL, UNIQUE (channel, folder))"""
@@ -144,7 +153,7 @@ REPORTS = Schema(
                 squared_deviations REAL NOT NULL, falls INTEGER NOT NULL, updated_at REAL NOT NULL,
                 PRIMARY KEY (channel, device, run, serial))""",
             "CREATE INDEX tallies_by_content ON tallies (channel, tag)",
-            # Kinds: online, offline, stopped, activated, rejected, stale, fresh.
+            # Kinds: online, offline, stopped, activated, rejected, stale, fresh, duplicate.
             """CREATE TABLE events (
                 id INTEGER PRIMARY KEY, channel TEXT NOT NULL, device TEXT NOT NULL,
                 at REAL NOT NULL, kind TEXT NOT NULL, version INTEGER NOT NULL,

@@ -121,6 +121,10 @@ class Versions:
         )
         return origin
 
+    def first_with(self, tag: bytes) -> int | None:
+        query = "SELECT min(version) FROM published WHERE channel = ? AND tag = ?"
+        return self._db.rows(tuple[int | None], query, self._channel, tag)[0][0]
+
     def tag_before(self, version: int) -> bytes | None:
         """Of the last release that was published before this one, though it may not be kept."""
         query = """SELECT tag FROM published WHERE channel = ? AND version < ?

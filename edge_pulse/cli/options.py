@@ -70,7 +70,11 @@ class _NotAFlag(argparse.Action):
         )
 
 
-def add_broker_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
+def add_broker_arguments(
+    parser: argparse.ArgumentParser,
+    required: bool = True,
+    default_channel: str | None = DEFAULT_CHANNEL,
+) -> None:
     group = parser.add_argument_group("broker")
     add = group.add_argument
     add(
@@ -80,7 +84,8 @@ def add_broker_arguments(parser: argparse.ArgumentParser, required: bool = True)
         metavar="URL",
         help="mqtt://, mqtts://, ws:// or wss://; repeat it for each node of a cluster",
     )
-    add("--channel", default=DEFAULT_CHANNEL, help="the line of releases (default: %(default)s)")
+    usual = default_channel or "all of them"
+    add("--channel", default=default_channel, help=f"the line of releases (default: {usual})")
     add("--username", metavar="NAME", help="the login at the broker")
     add("--password-file", type=Path, metavar="FILE", help="a file with its password")
     add("--password", action=_NotAFlag, nargs="?", help=argparse.SUPPRESS)

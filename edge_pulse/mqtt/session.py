@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
-from typing import Any
+from typing import Any, Literal
 
 from paho.mqtt.client import Client, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
@@ -31,6 +31,7 @@ _PROBE_TIMEOUT_S = 3.0  # a broker without MQTT 5 may just stay silent
 _ACKNOWLEDGE_TIMEOUT_S = 90.0
 _CERTIFICATE_TIME_CODES = (9, 10)  # OpenSSL's "not yet valid" and "expired"
 _BAD_VERSION = "Unsupported protocol version"
+_CHECK_LOGIN = "; check the username and password"
 _BAD_LOGIN = ("Not authorized", "Bad user name or password")
 _UNUSED_TOPIC = "ep/none"
 
@@ -260,7 +261,7 @@ class Session:
             self._pause_retaining()  # an earlier session, or process, may just have sent one
             return
         self.may_dislike_version = str(reason) == _BAD_VERSION
-        remedy = "; check the username and password" if str(reason) in _BAD_LOGIN else ""
+        remedy = _CHECK_LOGIN if str(reason) in _BAD_LOGIN else ""
         self.problem = f"it refused the connection ({reason}){remedy}"
 
     def _disconnected(self, _c: Client, _u: Any, flags: Any, reason: ReasonCode, _p: Any) -> None:
@@ -313,6 +314,13 @@ def _send_without_delay(_client: Client, _user: Any, connection: Any) -> None:
     # Options belong to the socket, so a duplicate reaches one that a WebSocket wraps too.
     with suppress(OSError), socket.fromfd(connection.fileno(), socket.AF_INET, 1) as duplicate:
         duplicate.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def cause_of(problem: str) -> Literal["login", "certificate", "network"]:
+    """Of a problem in this module's words."""
+    if problem.endswith(_CHECK_LOGIN):
+        return "login"
+    return "certificate" if ": TLS failed (" in problem else "network"
 
 
 def _explained(error: OSError) -> str:

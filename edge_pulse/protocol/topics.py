@@ -16,6 +16,10 @@ def topic_level(name: str) -> str:
     return f"{level[:64]}%-{blake3(name.encode()).hexdigest(16)}"
 
 
+def from_any_channel(fleet_id: str) -> str:
+    return f"ep/{fleet_id}/+/from/+"
+
+
 class Topics:
     def __init__(self, fleet_id: str, channel: str) -> None:
         self._prefix = f"ep/{fleet_id}/{topic_level(channel)}"

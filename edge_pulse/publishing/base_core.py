@@ -12,12 +12,14 @@ from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.catalogue import Catalogue
 from edge_pulse.catalogue.channel import Channel
 from edge_pulse.catalogue.database import OpenDatabase
+from edge_pulse.catalogue.provenance import Provenance
 from edge_pulse.catalogue.room import NoRoomError
 from edge_pulse.catalogue.schema import CATALOGUE
 from edge_pulse.codec import TensorSet
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.codec.tensors import Given
 from edge_pulse.codec.threads import Background, usable_threads
+from edge_pulse.protocol.publisher.plan import Entry
 from edge_pulse.publishing.lease import HOLDER_MARK, open_lease
 
 WAIT_S = 600.0  # for devices to answer, unless the caller says otherwise
@@ -77,6 +79,9 @@ class BaseCore:
 
     def close(self) -> None:
         self._resources.close()
+
+    def _noting(self, source: Provenance | None) -> Callable[[Entry], None]:
+        return lambda entry: self._own.provenances.note(entry.version, source or Provenance())
 
     def _retain(self, channel: Channel) -> None:
         if retention := self._retention:

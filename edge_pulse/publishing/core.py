@@ -10,6 +10,7 @@ from random import Random
 
 from edge_pulse.catalogue.channel import Channel
 from edge_pulse.catalogue.database import Database, OpenDatabase
+from edge_pulse.catalogue.provenance import Provenance
 from edge_pulse.catalogue.report_writer import ReportWriter, SetAside
 from edge_pulse.codec import DEFAULT_MAX_BYTES, TensorSet
 from edge_pulse.codec.dtypes import Array
@@ -72,8 +73,10 @@ class PublisherCore(BaseCore):
             self.serve(now)
             on_failure.pop_all()
 
-    def add(self, packed: Mapping[str, Array]) -> Entry:
-        return self.release(self._own, partial(hashed_copy, packed), self._who, lambda _: None)
+    def add(self, packed: Mapping[str, Array], source: Provenance | None = None) -> Entry:
+        return self.release(
+            self._own, partial(hashed_copy, packed), self._who, self._noting(source)
+        )
 
     def release(
         self,
@@ -137,7 +140,7 @@ class PublisherCore(BaseCore):
             shared = self._folder, self._served, self._reports, self._rng, self._chunk_bytes
             try:
                 intake = Intake(*shared[:2], self, self._rng, self._max_release_bytes)
-                self.service = Service(now, *shared, intake)
+                self.service = Service(now, *shared, intake, self._holder)
             except BaseException:
                 self.lease.release()  # another process may do better
                 raise
@@ -174,6 +177,8 @@ class PublisherCore(BaseCore):
         waits = [wait for wait in list(self.waits) if not wait.call.is_over]
         if self._is_online:
             self._lost_at = now
+        elif self.service:
+            self.service.note_outage(problem)
         for wait in waits:
             if self._is_online:
                 if not wait.has_begun:

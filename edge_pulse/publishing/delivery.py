@@ -86,7 +86,9 @@ class DeliveryWait:
     def _recall_reports(self) -> None:
         with closing(Database.read_only(self._folder, REPORTS)) as database:
             reports = Reports(database, self._channel.name)
-            rows, anywhere = reports.devices(), reports.names_on_any_channel()
+            rows, anywhere = reports.devices(), set(reports.last_channels())
+            moved = reports.moved_to()
+        rows = [row for row in rows if row.name not in moved]
         for name in anywhere.difference(row.name for row in rows):
             self.call.recall(name, None, is_online=False)
         since = self._channel.catalogue.wall_clock() - self._online_s

@@ -9,9 +9,10 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
+from pathlib import Path
 from random import SystemRandom
 from typing import Any
 
@@ -21,6 +22,7 @@ from edge_pulse.bundle.file_checks import check_files
 from edge_pulse.bundle.gates import GATES_FILE, Gates
 from edge_pulse.bundle.precision import Precision
 from edge_pulse.bundle.release import ACTION_ERROR, Release, pack, recorded_error, unpack
+from edge_pulse.catalogue.provenance import Provenance, guessed, provenance_of
 from edge_pulse.codec import DEFAULT_MAX_BYTES, TensorSet
 from edge_pulse.codec.gpu import Mirror
 from edge_pulse.codec.tensors import MAX_TENSORS
@@ -33,13 +35,14 @@ from edge_pulse.limits import require_positive
 from edge_pulse.mqtt.broker import Brokers, endpoints_of
 from edge_pulse.mqtt.connection import Connection
 from edge_pulse.names import DEFAULT_CHANNEL, checked_name, some_names
+from edge_pulse.protocol.actions import Action, Notice
 from edge_pulse.protocol.messages import CHUNK_BYTES, LEAST_CHUNK_BYTES, MAX_CHUNK_BYTES
 from edge_pulse.protocol.publisher.roll_call import Delivery
 from edge_pulse.protocol.publisher.sender import NO_ECHO
 from edge_pulse.protocol.submissions import Until
 from edge_pulse.publishing.base_core import POLL_S, WAIT_S
 from edge_pulse.publishing.core import PublisherCore
-from edge_pulse.publishing.lease import HOLDER_MARK
+from edge_pulse.publishing.lease import Holder
 from edge_pulse.publishing.trainer_core import TrainerCore
 from edge_pulse.worker import Worker
 
@@ -63,6 +66,7 @@ class Publisher:
     `history` releases, or `history_bytes` of them, gets a snapshot. Once given, those two hold for
     every publisher of the channel; at first they are 64 and 1 GiB. `keep_gpu_copy` spends GPU
     memory on one copy of the published CUDA tensors, so that only their changes cross to the host.
+    `label` and `provenance` hold for each of its releases, unless `publish` says otherwise.
 
     Given a trainer's folder in place of the fleet's, it submits each release to `edge-pulse serve`.
     """
@@ -81,7 +85,11 @@ class Publisher:
         max_release_bytes: int = DEFAULT_MAX_BYTES,
         chunk_bytes: int = CHUNK_BYTES,
         keep_gpu_copy: bool = True,
+        label: str | None = None,
+        provenance: Mapping[str, str | float] | None = None,
     ) -> None:
+        provenance_of(provenance or {}, label)  # raises if either is wrong
+        self.provenance = {**(provenance or {}), **({} if label is None else {"label": label})}
         if chunk_bytes not in range(LEAST_CHUNK_BYTES, MAX_CHUNK_BYTES + 1):
             raise EdgePulseError(
                 f"chunk_bytes is {chunk_bytes!r}; use {LEAST_CHUNK_BYTES} to {MAX_CHUNK_BYTES}"
@@ -146,14 +154,22 @@ class Publisher:
         files: Mapping[str, bytes] | None = None,
         metadata: Mapping[str, Any] | None = None,
         gates: Gates | None = None,
+        label: str | None = None,
+        provenance: Mapping[str, str | float] | None = None,
     ) -> Receipt:
         """Copy and store one release. It is on disk when this returns, and is sent afterwards.
 
         `weights` is a mapping or nested tree of any framework's tensors, or a torch or Keras model.
         If they come from an action budget, the metadata gets their `action_error`.
+
+        `label` and `provenance` (`file`, `step`, `run`, `trainer` and keys of your own) are for
+        operators. Unlike `metadata`, they stay in the fleet folder, and change no patch or digest.
         """
+        provenance_of(provenance or {})
+        given = {**self.provenance, **(provenance or {})}
+        source = provenance_of(_known_of(metadata) | given, label)
         with suppress(MemoryError):
-            return self._publish(weights, files, metadata, gates)
+            return self._publish(weights, files, metadata, gates, source)
         # Raised out here, since a chained traceback would keep all that was allocated.
         raise out_of_memory("publish this release, which takes up to twice its size besides")
 
@@ -163,6 +179,7 @@ class Publisher:
         files: Mapping[str, bytes] | None,
         metadata: Mapping[str, Any] | None,
         gates: Gates | None,
+        source: Provenance,
     ) -> Receipt:
         weights = named_tensors(weights)
         if len(weights) > MAX_TENSORS:
@@ -189,7 +206,7 @@ class Publisher:
                 "raise max_release_bytes here and on the devices"
             )
         with self._in_use():
-            entry = self._core.add(packed)
+            entry = self._core.add(packed, source)
         self._wake()
         return Receipt(entry.version, entry.digest.hex(), entry.patch_bytes)
 
@@ -290,7 +307,8 @@ class Publisher:
             self.close()
 
     def _report_standby(self) -> None:
-        pid, _, broker = self._core.lease.holder.removesuffix(HOLDER_MARK).partition(" ")
+        holder = Holder(self._core.lease.holder)
+        pid, broker = holder.pid, holder.brokers
         message = f"process {pid} sends channel {self._channel!r}, including what is published here"
         if not broker or set(broker.split(",")) & set(self._addresses.split(",")):
             emit("standby", message)
@@ -338,9 +356,17 @@ class Publisher:
             if refusal := connection.take_refusal():
                 core.abandon_waits(refusal)
             link = connection.room, connection.is_flushed, connection.problem
-            connection.perform(core.poll(time.monotonic(), *link))
+            connection.perform([*map(self._named, core.poll(time.monotonic(), *link))])
             if core.job:
                 self._has_job.set()
+
+    def _named(self, action: Action) -> Action:
+        """One process may serve many channels."""
+        if not isinstance(action, Notice):
+            return action
+        start = "" if self._channel == DEFAULT_CHANNEL else f"channel {self._channel!r}: "
+        fields = {"channel": self._channel, **action.fields}
+        return replace(action, message=start + action.message, fields=fields)
 
     def _encode(self) -> None:
         self._has_job.wait()
@@ -350,6 +376,16 @@ class Publisher:
                 self._core.run(job)
             finally:
                 self._wake()
+
+
+def _known_of(metadata: Mapping[str, Any] | None) -> dict[str, object]:
+    """What a release's source is taken to be, unless the caller says."""
+    script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "")
+    is_users = script.suffix == ".py" and script.stem != "__main__"
+    facts = {"trainer": script.name if is_users else None}
+    if isinstance(metadata, Mapping):
+        facts |= {key: metadata.get(key) for key in ("step", "run")}
+    return guessed(facts)
 
 
 def _checked_receipt(receipt: Receipt) -> Receipt:

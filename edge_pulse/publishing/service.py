@@ -16,6 +16,7 @@ from edge_pulse.keys.forks import MAX_FORKS, describe_fork
 from edge_pulse.keys.rotation import adopt_trust_list, keep_forked_list
 from edge_pulse.protocol.actions import Action, Notice, Publish, sent_in
 from edge_pulse.protocol.messages import RunPiece
+from edge_pulse.protocol.publisher.reports import Cursor
 from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.protocol.submissions import Submission, TrainerPiece
 from edge_pulse.protocol.wire import claims_to_be
@@ -27,6 +28,8 @@ from edge_pulse.trust.forks import Fork
 
 _CHORES_S = 0.25
 _ROLLOUTS_S = 1.0
+_CALL_AFTER_S = 2.0  # those that lost the broker too report by themselves
+_CALLS_AT_ONCE = 50
 _RETRY_CHORES_S = 30.0
 _RETRY_ROOM_S = 3.0
 _RETRY_KEYS_S = 2.0
@@ -44,6 +47,7 @@ class Service:
         rng: Random,
         chunk_bytes: int,
         intake: Intake,
+        holder: str,
     ) -> None:
         self._folder, self._channel, self._reports = folder, channel, reports
         self._rng, self._chunk_bytes, self.intake = rng, chunk_bytes, intake
@@ -52,17 +56,25 @@ class Service:
         self._is_online = self._is_staged = False
         self._key_errors, self._room_errors = Repeats(), Repeats()
         self._notices: list[Action] = []
+        self._holder, self._call_at = holder, inf
+        self._unheard: dict[str, Cursor] = {}
         self._load_keys()
+        reports.record_link(holder, False)
         self._do_chores(now)  # the stored reports must be known before a new one arrives
 
     def connected(self, now: float) -> None:
         self._is_online = True
+        self._reports.record_link(self._holder, True)
+        self._unheard, self._call_at = self._reports.online_devices(), now + _CALL_AFTER_S
         self.sender.connected(now)
 
     def disconnected(self) -> None:
-        self._is_online = False
+        self._is_online, self._call_at = False, inf
         self.sender.disconnected()
         self.intake.disconnected()
+
+    def note_outage(self, problem: str | None) -> None:
+        self._reports.record_link(self._holder, False, problem or "")
 
     def receive(self, now: float, topic: str, payload: bytes) -> None:
         if claims_to_be(Submission, payload) or claims_to_be(TrainerPiece, payload):
@@ -76,6 +88,8 @@ class Service:
         """Return what to do, with at most `room` messages to publish."""
         if not self._has_current_keys and now >= self._keys_at:
             self._follow_keys(now)
+        if now >= self._call_at:
+            self._call_unheard(now)
         # A trainer's few small messages come first, or a busy fleet would leave them no room.
         actions = self.intake.poll(now, room if self._is_online else 0)
         actions += self.sender.poll(now, room - sent_in(actions))
@@ -96,6 +110,7 @@ class Service:
             self.sender.deadline if room else inf,
             self.collector.deadline if room and self._is_online else inf,
             self.intake.deadline if room and self._is_online else inf,
+            self._call_at,
             self._chores_at if self._reports.has_unsaved else chores_at,
             inf if self._has_current_keys else self._keys_at,
         )
@@ -107,6 +122,14 @@ class Service:
     @property
     def _has_current_keys(self) -> bool:
         return trust_stamp(self._folder) == self._stamp
+
+    def _call_unheard(self, now: float) -> None:
+        """A will may have been missed, so devices are unknown until they report again."""
+        for _ in range(min(len(self._unheard), _CALLS_AT_ONCE)):
+            name, cursor = self._unheard.popitem()
+            if self._reports.cursor(name) == cursor:
+                self.sender.call(name)
+        self._call_at = now + _CHORES_S if self._unheard else inf
 
     def _load_keys(self) -> None:
         stamp, identity = trust_stamp(self._folder), load_publisher(self._folder)

@@ -11,6 +11,7 @@ from blake3 import blake3
 
 from edge_pulse.catalogue.channel import Channel
 from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.provenance import Provenance
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.errors import EdgePulseError, StoreError
 from edge_pulse.keys.trainers import load_trainer, save_trust
@@ -56,9 +57,11 @@ class TrainerCore(BaseCore):
         self.connected, self.disconnected = self._submitter.connected, self._submitter.disconnected
         self.receive = self._submitter.receive
 
-    def add(self, packed: Mapping[str, Array]) -> Entry:
+    def add(self, packed: Mapping[str, Array], source: Provenance | None = None) -> Entry:
         self._retain(self._own)  # or the old bounds would prune what the new ones keep
-        entry = self.releases.add(partial(hashed_copy, packed), self._who)
+        entry = self.releases.add(
+            partial(hashed_copy, packed), self._who, then=self._noting(source)
+        )
         self._added = entry.version
         return entry
 

@@ -170,6 +170,7 @@ class Contents:
     metadata: dict[str, Any] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     options_used: tuple[str, ...] = ()  # of "activation" and "normalizer"
+    trainer: str | None = None
 
 
 def step_metadata(step: object) -> dict[str, Any]:

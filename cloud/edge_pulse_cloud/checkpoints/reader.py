@@ -1,13 +1,15 @@
 """Reads a checkpoint into the parts of a release."""
 
+import os
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from edge_pulse import Publisher, Receipt
 from edge_pulse.bundle.gates import Gates
 from edge_pulse.bundle.policy import POLICY_FILE, Gru, Linear, Lstm, PolicyDescription
+from edge_pulse.catalogue.provenance import guessed
 from edge_pulse.codec.dtypes import Array
 from edge_pulse.codec.tensors import MAX_TENSORS
 from edge_pulse.errors import EdgePulseError
@@ -31,11 +33,19 @@ class Checkpoint:
     metadata: dict[str, Any]
     gates: Gates | None
     notes: list[str]
+    source: dict[str, object] = field(default_factory=dict)  # what is known of its provenance
 
     def publish_to(self, publisher: Publisher) -> Receipt:
         return publisher.publish(
-            self.weights, files=self.files, metadata=self.metadata, gates=self.gates
+            self.weights,
+            files=self.files,
+            metadata=self.metadata,
+            gates=self.gates,
+            provenance=guessed(self.source) | publisher.provenance,  # the user's word comes first
         )
+
+    def with_source(self, **facts: object) -> "Checkpoint":
+        return replace(self, source={**self.source, **facts})
 
 
 def read_checkpoint(path: Path, options: ReadOptions = _DEFAULTS) -> Checkpoint:
@@ -46,7 +56,8 @@ def read_checkpoint(path: Path, options: ReadOptions = _DEFAULTS) -> Checkpoint:
         count = "1 file" if len(files) == 1 else f"{len(files)} files"
         note = f"took {count} with {size:,} bytes from {path}"
         gates = _gates(options, None)
-        return Checkpoint({}, checked_files(path, files, options, gates), {}, gates, [note])
+        files = checked_files(path, files, options, gates)
+        return Checkpoint({}, files, {}, gates, [note], _source_of(path, None))
 
     with reading(path), ExitStack() as open_files:
         contents = open_contents(path, options, open_files)
@@ -73,7 +84,19 @@ def read_checkpoint(path: Path, options: ReadOptions = _DEFAULTS) -> Checkpoint:
     ]
     notes += [taken_note(weights, contents), *left_out, verdict]
     files = {POLICY_FILE: description.to_json()} if description else {}
-    return Checkpoint(weights, files, contents.metadata, _gates(options, description), notes)
+    gates, source = _gates(options, description), _source_of(path, contents.trainer)
+    return Checkpoint(weights, files, contents.metadata, gates, notes, source)
+
+
+def _source_of(path: Path, trainer: str | None) -> dict[str, object]:
+    """No whole path, since the dashboard has no login. rsl_rl names a run's folder after it."""
+    path = Path(os.path.abspath(path))  # noqa: PTH100, as `resolve` would follow links
+    name = f"{path.parent.name}/{path.name}" if path.name == "pretrained_model" else path.name
+    return {
+        "file": name,
+        "trainer": trainer,
+        "run": path.parent.name if trainer == "rsl_rl" else None,
+    }
 
 
 def _verdict(

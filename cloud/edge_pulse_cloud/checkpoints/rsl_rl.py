@@ -101,7 +101,9 @@ def read_rsl_rl(file: TorchFile, layout: Layout, path: Path, activation: str | N
     activation_of = partial(_activation, path, activation, settings, may_be_version_1)
     actor = _actor(weights, layout, modules, settings, activation_of)
     metadata, notes = step_metadata(file.root.get("iter")), _notes_on(settings, actor)
-    return Contents("an rsl_rl checkpoint", tensors, actor, metadata, notes, ("activation",))
+    return Contents(
+        "an rsl_rl checkpoint", tensors, actor, metadata, notes, ("activation",), "rsl_rl"
+    )
 
 
 def live_actor(weights: dict[str, Array], classes: dict[str, str], limit: float | None) -> Actor:

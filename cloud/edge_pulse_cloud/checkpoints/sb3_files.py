@@ -64,7 +64,9 @@ def read_sb3(archive: Archive, path: Path, options: ReadOptions) -> Contents:
     metadata = step_metadata(data.get("num_timesteps"))
     notes = (note, _GOAL_NOTE) if policy.has_goal and actor.description else (note,)
     used = ("activation", "normalizer")
-    return Contents("a Stable-Baselines3 model", tensors, actor, metadata, notes, used)
+    return Contents(
+        "a Stable-Baselines3 model", tensors, actor, metadata, notes, used, "Stable-Baselines3"
+    )
 
 
 def _field(data: dict[str, Any], key: str) -> Any:

@@ -11,8 +11,11 @@ from datetime import datetime, timedelta, timezone
 from itertools import groupby, islice
 from pathlib import Path
 
+from msgspec import to_builtins
+
 from edge_pulse.catalogue.audit import PUBLISH, AuditEntry
 from edge_pulse.catalogue.catalogue import Catalogue
+from edge_pulse.catalogue.provenance import Provenance, Provenances
 from edge_pulse.cli.options import whole_number
 from edge_pulse.cli.parser import CommandLineOnly
 from edge_pulse_cloud.commands.options import add_fleet_argument
@@ -65,14 +68,20 @@ def run(args: argparse.Namespace) -> int:
     folder = fleet_folder(args.fleet)
     found = _last_entries(folder, args) if has_catalogue(folder) else []
     shown, is_cut = found[: args.limit][::-1], len(found) > args.limit
+    sources = _sources_of(folder, shown) if shown else {}
     if args.json:
-        objects = [entry._asdict() for entry in shown]
+        objects = [
+            entry._asdict()
+            | {"provenance": to_builtins(sources.get((entry.channel, entry.version)))}
+            for entry in shown
+        ]
         print(json.dumps({"format": JSON_FORMAT, "entries": objects, "has_earlier": is_cut}))
         return 0
     if is_cut:
         print("Earlier entries are left out; raise --limit to see them.", file=sys.stderr)
     title = ("TIME", "WHO", "ACTION", "CHANNEL", "TARGET", "VERSION", "DETAIL")
-    say(table([title, *map(_cells, shown)]) if shown else ["There are no such entries."])
+    rows = [_cells(entry, sources.get((entry.channel, entry.version))) for entry in shown]
+    say(table([title, *rows]) if shown else ["There are no such entries."])
     return 0
 
 
@@ -95,6 +104,17 @@ def _last_entries(folder: Path, args: argparse.Namespace) -> list[AuditEntry]:
         )
         is_whole = args.json or PUBLISH in wanted
         return list(islice(found if is_whole else _folded(found), args.limit + 1))
+
+
+def _sources_of(folder: Path, entries: list[AuditEntry]) -> dict[object, Provenance]:
+    """By channel and version."""
+    sources: dict[object, Provenance] = {}
+    with Catalogue.read_only(folder) as catalogue:
+        for channel in {entry.channel for entry in entries if entry.channel}:
+            versions = (entry.version or 0 for entry in entries if entry.channel == channel)
+            found = Provenances(catalogue.database, channel).of(versions)
+            sources |= {(channel, version): each for version, each in found.items()}
+    return sources
 
 
 def _actions_named(words: list[str], actions: set[str]) -> set[str]:
@@ -126,7 +146,8 @@ def _time_of(entry: AuditEntry) -> str:
     return f"{datetime.fromtimestamp(0, timezone.utc) + since_1970:%Y-%m-%dT%H:%M:%SZ}"
 
 
-def _cells(entry: AuditEntry) -> tuple[str, ...]:
-    optional = entry.channel, entry.target, entry.version
-    words = (str(value or "-") for value in optional)
-    return _time_of(entry), entry.who or "-", entry.action, *words, entry.detail
+def _cells(entry: AuditEntry, source: Provenance | None) -> tuple[str, ...]:
+    version = f"{entry.version} ({source.label})" if source and source.label else entry.version
+    words = (str(value or "-") for value in (entry.channel, entry.target, version))
+    details = entry.detail, str(source) if source and entry.action == PUBLISH else ""
+    return _time_of(entry), entry.who or "-", entry.action, *words, "; ".join(filter(None, details))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from edge_pulse import EdgePulseError, Publisher, Receipt
 from edge_pulse.bundle.precision import PRECISIONS
+from edge_pulse.catalogue.provenance import guessed, provenance_of
 from edge_pulse.cli.options import add_broker_arguments, add_chunk_argument, number, whole_number
 from edge_pulse.events import printable
 from edge_pulse.extras import require_extra
@@ -14,7 +15,7 @@ from edge_pulse.keys.changes import MAX_REASON_CHARS
 from edge_pulse.keys.folders import path_of
 from edge_pulse.keys.trainers import is_trainer_folder
 from edge_pulse.mqtt.broker import Broker
-from edge_pulse.names import checked_name
+from edge_pulse.names import DEFAULT_CHANNEL, checked_name
 
 if TYPE_CHECKING:
     from edge_pulse_cloud.rounding.channel_budget import ChannelBudget
@@ -119,7 +120,11 @@ def precision_from(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def add_publisher_arguments(parser: argparse.ArgumentParser, needs_broker: bool = True) -> None:
+def add_publisher_arguments(
+    parser: argparse.ArgumentParser,
+    needs_broker: bool = True,
+    default_channel: str | None = DEFAULT_CHANNEL,
+) -> None:
     parser.add_argument(
         "--history",
         type=whole_number(1),
@@ -134,7 +139,34 @@ def add_publisher_arguments(parser: argparse.ArgumentParser, needs_broker: bool 
         help="the most that those releases may take (default: as last given, or else 1 GiB)",
     )
     add_chunk_argument(parser)
-    add_broker_arguments(parser, required=needs_broker)
+    add_broker_arguments(parser, needs_broker, default_channel)
+
+
+def add_provenance_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("for operators; robots get neither").add_argument
+    add("--label", metavar="TEXT", help="a name for the release, which pin and rollback take")
+    add(
+        "--metadata",
+        type=_pair,
+        action="append",
+        metavar="KEY=VALUE",
+        help="to show with the release; repeatable. The keys file, step, run and trainer replace "
+        "what edge-pulse finds",
+    )
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (equals and key.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form KEY=VALUE")
+    return key.strip(), value.strip()
+
+
+def provenance_from(args: argparse.Namespace, **known: object) -> dict[str, Any]:
+    """As keyword arguments for a Publisher."""
+    provenance = guessed(known) | dict(args.metadata or ())
+    provenance_of(provenance, args.label)  # so that a mistake shows before any slow work
+    return {"label": args.label, "provenance": provenance}
 
 
 def publisher_from(args: argparse.Namespace, broker: Broker, **more: Any) -> Publisher:

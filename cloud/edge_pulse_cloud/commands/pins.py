@@ -1,9 +1,9 @@
 """The commands that choose which release a channel, a group or devices run."""
 
 import argparse
-import re
 from collections.abc import Callable
 
+from edge_pulse.catalogue.provenance import version_in
 from edge_pulse.cli.parser import CommandLineOnly
 from edge_pulse.names import DEFAULT_CHANNEL
 from edge_pulse.protocol.messages import MAX_VERSION
@@ -21,9 +21,9 @@ def pin(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "version",
         nargs="?",
-        type=_version_number,
+        type=_version_or_label,
         metavar="VERSION",
-        help="from edge-pulse history (default: what they are meant to run now)",
+        help="a number or label from edge-pulse history (default: what they are meant to run now)",
     )
     _add_shared_arguments(parser)
     parser.set_defaults(run=lambda args: _change(args, lambda pins: pins.pin(args.version)))
@@ -44,9 +44,9 @@ def rollback(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--to",
         action=CommandLineOnly,
-        type=_version_number,
+        type=_version_or_label,
         metavar="VERSION",
-        help="from edge-pulse history (default: the release before)",
+        help="a number or label from edge-pulse history (default: the release before)",
     )
     _add_shared_arguments(parser)
     parser.set_defaults(run=lambda args: _change(args, lambda pins: pins.roll_back(args.to)))
@@ -78,11 +78,10 @@ def _add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     add("--group", action=CommandLineOnly, metavar="NAME", help="its members, now and later")
 
 
-def _version_number(text: str) -> int:
-    found = re.fullmatch(r"[vV]?([0-9]{1,19})", re.sub("[,_]", "", text.strip()))
-    if not found or not 1 <= int(found[1]) <= MAX_VERSION:
+def _version_or_label(text: str) -> int | str:
+    version = version_in(text)
+    if version is not None and not 1 <= version <= MAX_VERSION:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not a version; give a number from edge-pulse history, and name "
-            "devices with --device or --group"
+            f"{text!r} is not a version; give a number or a label from edge-pulse history"
         )
-    return int(found[1])
+    return text if version is None else version

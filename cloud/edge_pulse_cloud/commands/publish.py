@@ -23,11 +23,13 @@ from edge_pulse_cloud.checkpoints import (
 from edge_pulse_cloud.commands.options import (
     FLEET_OR_TRAINER,
     add_precision_arguments,
+    add_provenance_arguments,
     add_publisher_arguments,
     budget_from,
     channel_budget_from,
     imply_files,
     precision_from,
+    provenance_from,
     publisher_from,
     released_version,
 )
@@ -66,12 +68,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_read_arguments(parser)
     add_precision_arguments(parser)
+    add_provenance_arguments(parser)
     add_publisher_arguments(parser, needs_broker=False)  # a dry run needs none
 
 
 def run(args: argparse.Namespace) -> int:
     imply_files(args, args.path)
-    precision = precision_from(args)
+    precision, source = precision_from(args), provenance_from(args)
     if not args.dry_run and not (args.fleet and args.broker):
         raise EdgePulseError("publishing needs --fleet and --broker; --dry-run needs neither")
     broker = None if args.dry_run else broker_from(args)
@@ -86,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     budget = channel_budget_from(args)
-    with publisher_from(args, broker, **precision, keep_gpu_copy=False) as publisher:
+    with publisher_from(args, broker, **precision, **source, keep_gpu_copy=False) as publisher:
         if budget:
             receipt, error, advice = budget.publish(publisher, checkpoint)
             lines = [_error_line(args, error), *advice]

@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from edge_pulse.catalogue.audit import operator
 from edge_pulse.catalogue.catalogue import Catalogue
@@ -23,6 +24,7 @@ from edge_pulse.publishing.lease import is_served
 from edge_pulse.rollouts import controls
 from edge_pulse_cloud.commands.options import add_fleet_argument
 from edge_pulse_cloud.operations.folder import fleet_folder
+from edge_pulse_cloud.status.releases import Releases
 
 JSON_FORMAT = 1
 _ROLLOUTS_SHOWN = 5
@@ -150,7 +152,16 @@ def _print_status(folder: Path, opened: Channel, as_json: bool) -> None:
             opened.rollouts.settings(),
             opened.releases.newest(),
         )
-        rollouts = opened.rollouts.recent(_ROLLOUTS_SHOWN)
+        releases = Releases(opened)
+        rollouts = [
+            replace(stored, state=shown.state, reason=shown.reason)  # as after a rollback
+            for stored, shown in zip(
+                opened.rollouts.recent(_ROLLOUTS_SHOWN),
+                releases.rollouts(_ROLLOUTS_SHOWN),
+                strict=True,
+            )
+        ]
+        held_back = releases.held_back
         stable = next((rule.origin for rule in opened.rules("stable") if settings), None)
     if as_json:
         status = {
@@ -160,6 +171,7 @@ def _print_status(folder: Path, opened: Channel, as_json: bool) -> None:
             "settings": settings,
             "stable": stable,
             "newest": newest.version if newest else None,
+            "held_back": held_back,
             "rollouts": [_as_object(rollout) for rollout in rollouts],
         }
         print(json.dumps(msgspec.to_builtins(status)))  # ASCII, since a reason is a device's text
@@ -169,6 +181,8 @@ def _print_status(folder: Path, opened: Channel, as_json: bool) -> None:
         versions = f"Stable: version {stable or '-'}. Newest: {newest.version if newest else '-'}."
         lines = [f"Channel {channel!r}. {versions}", _described(settings)]
         lines += [] if is_served(folder, channel) else [_unserved(channel)]
+    if held_back:
+        lines.append(f"Version {held_back.version} is {held_back.state}: {held_back.reason}.")
     for rollout in rollouts:
         state, stage = rollout.state.replace("_", " "), f"stage {rollout.stage} of {rollout.stages}"
         lines += ["", f"Version {rollout.candidate} against {rollout.baseline}: {state}, {stage}"]

@@ -28,7 +28,9 @@ from edge_pulse.publishing.base_core import WAIT_S
 from edge_pulse_cloud.commands.options import (
     FLEET_OR_TRAINER,
     STOP_WAIT_S,
+    add_provenance_arguments,
     add_publisher_arguments,
+    provenance_from,
     publisher_from,
     released_version,
 )
@@ -80,6 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add_fleet_arguments(parser)
+    add_provenance_arguments(parser)
 
     add = parser.add_argument_group("checkpoints").add_argument
     add(
@@ -175,6 +178,7 @@ def _train(
     log_mujoco_warnings()
     ranks = ranks or Ranks()
     path = args.checkpoint or checkpoints.default_path(args.fleet, channel, args.resume)
+    source = provenance_from(args, file=path.name, run=path.stem, trainer="edge-pulse train")
     _refuse_to_overwrite(path, args.resume)
     saved = checkpoints.load(path) if path.exists() else None
     with redirect_stdout(sys.stderr):  # A task may print when it is imported or made.
@@ -192,7 +196,7 @@ def _train(
     with (
         learner,
         checkpoints.claim_channel(args.fleet, channel),
-        publisher_from(args, broker, precision=args.precision or "exact") as publisher,
+        publisher_from(args, broker, precision=args.precision or "exact", **source) as publisher,
         ExitStack() as resources,
     ):
         feed = None

@@ -22,10 +22,12 @@ from edge_pulse_cloud.commands.options import (
     STOP_WAIT_S,
     add_fleet_argument,
     add_precision_arguments,
+    add_provenance_arguments,
     add_publisher_arguments,
     channel_budget_from,
     imply_files,
     precision_from,
+    provenance_from,
     publisher_from,
 )
 from edge_pulse_cloud.watch.folder import JobFolder
@@ -48,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--start-over", action="store_true", help="publish the newest, even if that is backwards")
     add_precision_arguments(parser)
+    add_provenance_arguments(parser)
     add_read_arguments(parser, offer_probes=False)
     add_publisher_arguments(parser)
 
@@ -65,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     budget = channel_budget_from(args)
     with (
         stop_signals() as stopping,
-        publisher_from(args, broker_from(args), **precision) as publisher,
+        publisher_from(args, broker_from(args), **precision, **provenance_from(args)) as publisher,
         Catalogue.open(path_of(args.fleet)) as catalogue,
     ):
         channel = Channel(catalogue, args.channel)

@@ -1,4 +1,4 @@
-"""A status in Prometheus's text format.
+"""Statuses in Prometheus's text format.
 
 Versions are values, never labels: a trainer publishes thousands, and each would start new series.
 """
@@ -24,12 +24,17 @@ _OF_DEVICES: dict[str, tuple[str, Callable[[Device], float | None]]] = {
 }
 
 
-def render_metrics(status: ChannelStatus) -> str:
-    lines: list[str] = []
+def render_metrics(statuses: list[ChannelStatus]) -> str:
+    families: dict[str, list[str]] = {}
+    for status in statuses:
+        _add_channel(status, families)
+    return "".join(f"{line}\n" for lines in families.values() for line in lines)
 
+
+def _add_channel(status: ChannelStatus, families: dict[str, list[str]]) -> None:
     def family(name: str, text: str, label: str, values: Mapping[str, float | None]) -> None:
         name, kind = f"edge_pulse_{name}", "counter" if name.endswith("_total") else "gauge"
-        lines.extend([f"# HELP {name} {text}", f"# TYPE {name} {kind}"])
+        lines = families.setdefault(name, [f"# HELP {name} {text}", f"# TYPE {name} {kind}"])
         for key, value in values.items():
             own = f",{label}={_quoted(key)}" if label else ""
             if value is not None:
@@ -49,6 +54,22 @@ def render_metrics(status: ChannelStatus) -> str:
     gauge("received_bytes", "Received by the enrolled devices.", totals.bytes_received)
     gauge("sent_bytes", "Sent by the enrolled devices.", totals.bytes_sent)
     gauge("whole_bytes", "What their releases would take, each sent whole.", totals.whole_bytes)
+
+    broker, held_back = status.broker, status.held_back
+    is_down = broker is not None and broker.state == "unreachable"
+    gauge("served", "1 if a process holds the channel's lease.", status.is_served)
+    if broker and broker.state != "unknown":
+        gauge(
+            "broker_connected", "1 if that process reaches the broker.", broker.state == "connected"
+        )
+    causes: dict[str, float | None] = (
+        {broker.cause or "": broker.since} if broker and is_down else {}
+    )
+    family("broker_unreachable_since_timestamp_seconds", "While it is.", "cause", causes)
+    next_release: dict[str, float] = {status.next_release: 1}
+    family("next_release", "Who gets the next release at once.", "to", next_release)
+    states: dict[str, float] = {held_back.state: held_back.version} if held_back else {}
+    family("held_back_version", "The newest release, if it is not in service.", "state", states)
 
     last = status.rollouts[0] if status.rollouts else None
     running = last if last and last.is_open else None
@@ -82,7 +103,6 @@ def render_metrics(status: ChannelStatus) -> str:
     gauge("devices_without_series", "Devices beyond the limit on series.", len(seen) - len(listed))
     for name, (text, value_of) in _OF_DEVICES.items():
         family(f"device_{name}", text, "device", {each.name: value_of(each) for each in listed})
-    return "\n".join(lines) + "\n"
 
 
 def _quoted(text: str) -> str:

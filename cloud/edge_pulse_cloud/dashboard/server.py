@@ -1,6 +1,5 @@
 """Serves the page, its data and the metrics over HTTP, from threads of its own."""
 
-import gzip
 import ipaddress
 import logging
 import socket
@@ -10,7 +9,6 @@ import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cached_property
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from importlib.resources import files
@@ -18,19 +16,14 @@ from pathlib import PurePath
 from typing import Any
 from urllib.parse import parse_qs
 
-import msgspec
 from typing_extensions import Self
 
 from edge_pulse.errors import EdgePulseError
-from edge_pulse.events import Repeats, emit
+from edge_pulse.events import emit
 from edge_pulse.worker import start_thread
 from edge_pulse_cloud.dashboard.address import DEFAULT_ADDRESS, LOOPBACK, Address, is_allowed_host
-from edge_pulse_cloud.dashboard.metrics import render_metrics
-from edge_pulse_cloud.status.model import FORMAT, ChannelStatus
+from edge_pulse_cloud.dashboard.feed import Feed
 from edge_pulse_cloud.status.view import FleetView
-
-LEAST_AGE_S = 1.0
-_REST_FACTOR = 10  # a large fleet is read less often, so that reading takes a tenth of a core
 
 MAX_CONNECTIONS = 32
 CONNECTION_S = 20.0  # from its start to its end, however slowly its bytes come
@@ -51,67 +44,6 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
-
-
-class Edition:
-    """One status, and what has been made of it."""
-
-    def __init__(self, status: ChannelStatus) -> None:
-        self._status = status
-        self.events: dict[str, bytes | None] = {device.name: None for device in status.devices}
-
-    @cached_property
-    def json(self) -> bytes:
-        return msgspec.json.encode(self._status)
-
-    @cached_property
-    def gzipped_json(self) -> bytes:
-        return gzip.compress(self.json, compresslevel=3)
-
-    @cached_property
-    def metrics(self) -> bytes:
-        return render_metrics(self._status).encode()
-
-
-class Feed:
-    """Caches what viewers ask for, so that their number does not matter to the databases.
-
-    Any thread may call it. It reads only when asked, and raises EdgePulseError if it cannot.
-    """
-
-    def __init__(self, view: FleetView) -> None:
-        self._view, self._lock = view, threading.RLock()
-        self._edition: Edition | None = None
-        self._failure, self._failures, self._expires_at = "", Repeats(), 0.0
-
-    def edition(self) -> Edition:
-        with self._lock:
-            if time.monotonic() >= self._expires_at:
-                self._read()
-            if self._edition is None:
-                raise EdgePulseError(self._failure)
-            return self._edition
-
-    def events_json(self, device: str) -> bytes | None:
-        """None unless the device is enrolled."""
-        with self._lock:
-            known = self.edition().events
-            if device in known and known[device] is None:
-                events = self._view.events_of(device)
-                known[device] = msgspec.json.encode({"format": FORMAT, "events": events})
-            return known.get(device)
-
-    def _read(self) -> None:
-        started_s = time.thread_time()
-        try:
-            self._edition, self._failure = Edition(self._view.status()), ""
-        except (EdgePulseError, OSError) as error:
-            problem = f"the dashboard has no data: {error}"
-            if message := self._failures.wording(time.monotonic(), problem):
-                emit("dashboard_error", message, logging.WARNING)
-            self._edition, self._failure = None, str(error)
-        rest_s = _REST_FACTOR * (time.thread_time() - started_s)
-        self._expires_at = time.monotonic() + max(LEAST_AGE_S, rest_s)
 
 
 class Dashboard:
@@ -211,16 +143,17 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self) -> None:
         path, _, query = self.path.partition("?")
-        feed, device = self.server.feed, parse_qs(query).get("device", [""])[0]
+        feed, asked = self.server.feed, parse_qs(query)
+        channel, device = (asked.get(name, [""])[0] for name in ("channel", "device"))
         if path in self.server.pages:
             self._send(*self.server.pages[path])
-        elif path == "/status.json" and "gzip" in self.headers.get("Accept-Encoding", ""):
-            self._send(_JSON, feed.edition().gzipped_json, is_gzipped=True)
-        elif path == "/status.json":
-            self._send(_JSON, feed.edition().json)
+        elif path == "/status.json" and (edition := feed.edition(channel)):
+            is_gzipped = "gzip" in self.headers.get("Accept-Encoding", "")
+            body = edition.gzipped_json if is_gzipped else edition.json
+            self._send(_JSON, body, is_gzipped=is_gzipped)
         elif path == "/metrics":
-            self._send("text/plain; version=0.0.4; charset=utf-8", feed.edition().metrics)
-        elif path == "/events.json" and (events := feed.events_json(device)):
+            self._send("text/plain; version=0.0.4; charset=utf-8", feed.metrics())
+        elif path == "/events.json" and (events := feed.events_json(device, channel)):
             self._send(_JSON, events)
         else:
             self.send_error(HTTPStatus.NOT_FOUND)
@@ -245,4 +178,4 @@ class _Handler(BaseHTTPRequestHandler):
         return "edge-pulse"
 
     def log_message(self, format: str, *args: object) -> None:
-        """A page that asks every two seconds would drown the sender's log."""
+        """A page that keeps asking would drown the sender's log."""

@@ -7,11 +7,12 @@ from edge_pulse.catalogue.audit import operator
 from edge_pulse.catalogue.channel import Channel, Kind, Rollback, Rule
 from edge_pulse.catalogue.versions import Content
 from edge_pulse.errors import EdgePulseError
+from edge_pulse.names import checked_name
 from edge_pulse.rollouts.eligibility import enact
 from edge_pulse.rollouts.stages import ended
 from edge_pulse_cloud.operations.folder import known_devices, known_group
 from edge_pulse_cloud.operations.outcome import cause_of, outcome
-from edge_pulse_cloud.operations.wording import listed
+from edge_pulse_cloud.operations.wording import listed, unknown
 
 
 class Pins:
@@ -28,8 +29,8 @@ class Pins:
         elif args.group is not None:
             self._kind, self._names = "group", [known_group(args.group, self._groups)]
 
-    def pin(self, version: int | None) -> None:
-        chosen = self._channel.content(version) if version else None
+    def pin(self, version: int | str | None) -> None:
+        chosen = self._content(version)
         by_content: dict[Content, list[str]] = {}
         for name, content in (
             dict.fromkeys(self._names, chosen) if chosen else self._running("VERSION")
@@ -50,8 +51,8 @@ class Pins:
         if others := [name for name in self._names if name not in pinned]:
             self._lines.append(f"There was no pin on {self._title(others)} to remove.")
 
-    def roll_back(self, version: int | None) -> None:
-        chosen = self._channel.content(version) if version else None
+    def roll_back(self, version: int | str | None) -> None:
+        chosen = self._content(version)
         if self._kind == "channel":
             self._roll_back_channel(chosen)
             return
@@ -73,6 +74,18 @@ class Pins:
         moved = {name for name in deciding if deciding[name] != self._deciding_before.get(name)}
         self._note_overrides(deciding)
         return self._lines + outcome(self._folder, self._channel, moved)
+
+    def _content(self, version: int | str | None) -> Content | None:
+        """A label stands for the newest release that has it."""
+        if isinstance(version, str):
+            labels, label = self._channel.provenances.labels(), checked_name("label", version)
+            if label not in labels:
+                problem = f"{label!r} is not a version or a label on channel {self._channel.name!r}"
+                remedy = "see edge-pulse history, and name devices with --device or --group"
+                raise unknown(problem, label, labels, remedy)
+            version = labels[label]
+            self._lines.append(f"The label {label!r} stands for version {version}.")
+        return self._channel.content(version) if version else None
 
     def _roll_back_channel(self, chosen: Content | None) -> None:
         now = self._channel_content()
@@ -104,7 +117,7 @@ class Pins:
         channel, canaries = self._channel, self._pinned("canary")
         candidate = max(canaries.values()).origin if canaries else None
         if rollout := channel.rollouts.under_way():  # it may have no canaries yet
-            candidate, reason = rollout.candidate, f"{operator()} rolled it back"
+            candidate, reason = rollout.candidate, self._detail(f"{operator()} rolled it back")
             enact(channel, ended(rollout, "aborted", reason, channel.catalogue.wall_clock()))
         channel.clear("canary")
         if candidate:

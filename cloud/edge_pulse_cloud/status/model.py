@@ -4,12 +4,16 @@ from typing import Literal
 
 from msgspec import Struct
 
+from edge_pulse.catalogue.provenance import Provenance
+
 FORMAT = 1
 SILENT_AFTER_S = 150.0  # two reports missed, since a healthy device sends one a minute
 
 Presence = Literal["online", "offline", "stopped", "silent", "unknown", "never", "elsewhere"]
 # The worst first.
-Problem = Literal["rejected", "needs_upgrade", "offline", "silent", "stale", "old_keys"]
+Problem = Literal[
+    "duplicate", "rejected", "needs_upgrade", "offline", "silent", "stale", "old_keys"
+]
 Why = Literal["newest", "stable", "rollback", "channel_pin", "canary", "group_pin", "device_pin"]
 
 
@@ -19,9 +23,31 @@ class Version(Struct, frozen=True):
     tag: str  # the digest's first 16 hexadecimal digits
 
 
+class Change(Struct, frozen=True):
+    """An operator's pin or rollback."""
+
+    action: Literal["pin", "rollback"]
+    from_version: int | None  # known for a rollback
+    to_version: int
+    who: str
+    at: float
+    reason: str
+
+
 class Target(Version, frozen=True):
     why: Why
     group: str | None = None
+    change: Change | None = None  # that put it there
+
+
+class BrokerLink(Struct, frozen=True):
+    """The link of the process that serves a channel. Release 0.1.0 leaves it unknown."""
+
+    state: Literal["connected", "connecting", "unreachable", "unknown"]
+    since: float | None = None
+    address: str = ""
+    cause: Literal["login", "certificate", "network"] | None = None  # if it is unreachable
+    problem: str = ""  # and that in words, with the remedy
 
 
 class Returns(Struct, frozen=True):
@@ -61,11 +87,10 @@ class Device(Struct, frozen=True):
     returns: Returns | None = None  # on the active release, or else the last that had episodes
     counts: Counts = Counts()
     software: str | None = None  # its version of edge-pulse
-
-    @property
-    def running(self) -> Version | None:
-        """A program that never confirms a release is taken to run the one that it holds."""
-        return self.active or self.held
+    running: Version | None = (
+        None  # the active release, or else a held one that it has not rejected
+    )
+    channel: str | None = None  # where it reports, if that is elsewhere
 
 
 class Published(Struct, frozen=True):
@@ -79,6 +104,27 @@ class Published(Struct, frozen=True):
     devices: int
     returns: Returns | None
     action_error: float | None = None  # as measured, if it was made under an action budget
+    provenance: Provenance | None = None
+    same_as: int | None = None  # the first version with this content, whose episodes it shares
+
+
+class HeldBack(Struct, frozen=True):
+    """Why the newest release is neither the channel's nor being tried."""
+
+    version: int
+    state: Literal["waiting", "withheld", "withdrawn"]
+    reason: str
+
+
+class Moment(Struct, frozen=True):
+    """A line of the timeline. A run of like ones is folded into its last."""
+
+    at: float
+    action: str  # as in the audit log
+    who: str
+    version: int | None
+    text: str  # what happened
+    detail: str  # why, which canaries, or where a release came from
 
 
 class Event(Struct, frozen=True):
@@ -106,6 +152,24 @@ class Rollout(Struct, frozen=True):
     reason: str
     started_at: float
     ended_at: float | None
+    undone_by: Change | None = None  # after its promotion; its state is then rolled_back
+
+
+class ChannelSummary(Struct, frozen=True):
+    """It counts the devices that report on this channel, and have not moved to another."""
+
+    channel: str
+    broker: BrokerLink | None  # None if nobody serves it
+    release: Target | None
+    provenance: Provenance | None  # of that release
+    rollout: Rollout | None  # the latest
+    held_back: HeldBack | None
+    devices: int
+    online: int
+    unknown: int
+    behind: int
+    troubled: int  # those with a problem
+    problems: dict[Problem, int]
 
 
 class ChannelStatus(Struct, frozen=True):
@@ -125,6 +189,11 @@ class ChannelStatus(Struct, frozen=True):
     totals: Counts
     devices: list[Device]
     is_disk_full: bool = False  # then reports are not stored, and what is shown grows old
+    broker: BrokerLink | None = None  # None if nobody serves the channel
+    next_release: Literal["everyone", "canaries", "nobody"] = "everyone"  # nobody: it is pinned
+    held_back: HeldBack | None = None
+    timeline: list[Moment] = []  # newest first
+    channels: list[ChannelSummary] = []  # all of the fleet's, this one too, by name
 
 
 class ReleaseHistory(Struct, frozen=True):
@@ -135,3 +204,4 @@ class ReleaseHistory(Struct, frozen=True):
     total: int
     releases: list[Published]
     is_disk_full: bool = False
+    held_back: HeldBack | None = None

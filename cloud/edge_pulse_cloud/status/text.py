@@ -3,15 +3,19 @@
 import json
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
+from edge_pulse.catalogue.provenance import Provenance
 from edge_pulse.events import printable
 from edge_pulse.names import some_names
 from edge_pulse.protocol.publisher.plan import NEEDS_UPGRADE
 from edge_pulse_cloud.status.model import (
+    BrokerLink,
     ChannelStatus,
+    ChannelSummary,
     Device,
     Published,
     ReleaseHistory,
@@ -20,17 +24,23 @@ from edge_pulse_cloud.status.model import (
     Target,
     Version,
 )
+from edge_pulse_cloud.status.timeline import change_text
 from edge_pulse_cloud.tables import table
 
 _STATUS_COLUMNS = (
     *("DEVICE", "PRESENCE", "SEEN>", "ACTIVE", "HELD", "DIGEST", "SHOULD RUN", "RETURN>"),
-    *("EPISODES>", "FALLS>", "MISSED>", "RECEIVED>", "SOFTWARE", "GROUPS", "NOTES"),
+    *("EPISODES>", "FALLS>", "MISSED>", "RECEIVED>", "SOFTWARE", "GROUPS", "SOURCE", "NOTES"),
 )
 _HISTORY_COLUMNS = (
     *("VERSION>", "PUBLISHED", "BY", "DIGEST", "PATCH>", "WHOLE>", "KEPT", "DEVICES>"),
-    *("EPISODES>", "RETURN>", "FALLS>", "ACTION ERROR>", "NOTES"),
+    *("EPISODES>", "RETURN>", "FALLS>", "ACTION ERROR>", "LABEL", "SOURCE", "NOTES"),
 )
 _FULL = "The fleet folder's disk is full, so no release or report is stored; free some room on it."
+_NEXT = {
+    "everyone": "the next release goes to everyone",
+    "canaries": "the next release goes to canaries first",
+    "nobody": "the next release waits until the channel is unpinned",
+}
 _MIXED = "~ These episodes began on another release."
 
 
@@ -44,7 +54,11 @@ def status_lines(status: ChannelStatus) -> list[str]:
     lines = [*_header(status), *[_FULL] * status.is_disk_full, ""]
     if not devices:
         return [*lines, "No device is enrolled; add one with: edge-pulse enroll"]
-    lines += _table(_STATUS_COLUMNS, [_device_row(device, status.at) for device in devices])
+    sources = {each.version: each.provenance for each in status.releases if each.provenance}
+    lines += _table(_STATUS_COLUMNS, [_device_row(each, status.at, sources) for each in devices])
+    if shared := [device.name for device in devices if "duplicate" in device.problems]:
+        remedy = "two agents report under each such name; revoke it, and enroll each by its own"
+        lines += ["", printable(f"Duplicate identity: {some_names(shared)}: {remedy}")]
     if any(device.returns and device.returns.is_mixed for device in devices):
         lines.append(_MIXED)
     if too_old := [device.name for device in devices if "needs_upgrade" in device.problems]:
@@ -63,7 +77,7 @@ def history_lines(history: ReleaseHistory) -> list[str]:
     notes = [*_others(history.other_channels), *[_FULL] * history.is_disk_full]
     if not shown:
         return [f"Nothing is published on channel {name!r}.", *notes]
-    rows = [_release_row(release, history.release) for release in history.releases]
+    rows = [_release_row(release, history) for release in history.releases]
     lines = [f"Channel {name!r}: {shown:,} of {history.total:,} releases, newest first"]
     lines += [*notes, "", *_table(_HISTORY_COLUMNS, rows)]
     is_mixed = any(each.returns and each.returns.is_mixed for each in history.releases)
@@ -73,8 +87,8 @@ def history_lines(history: ReleaseHistory) -> list[str]:
 def _header(status: ChannelStatus) -> list[str]:
     target, totals = status.release, status.totals
     release = f"{_target(target)}, digest {target.tag}" if target else "nothing is published"
-    if target and status.newest_version != target.origin:
-        release += f"; the newest is v{status.newest_version}"
+    published = next((r for r in status.releases if target and r.version == target.origin), None)
+    change, held = target and target.change, status.held_back
     presences = Counter(device.presence for device in status.devices)
     counts = [f"{len(status.devices):,} enrolled"]
     counts += [f"{count:,} {_presence(name)}" for name, count in presences.most_common()]
@@ -82,18 +96,41 @@ def _header(status: ChannelStatus) -> list[str]:
     fields = {
         "Channel": f"{status.channel} (fleet {status.fleet}, trust epoch {status.epoch})",
         "Release": release,
-        "Rollout": _rollout(status.rollouts[0]) if status.rollouts else "",
-        "Serving": "yes"
-        if status.is_served
-        else "nobody, so no report is heard; run edge-pulse serve",
+        "Source": _source(published.provenance) if published else "",
+        "Change": f"{_age(status.at - change.at)} ago, {change_text(change)}" if change else "",
+        "Newest": f"v{held.version} is {held.state}: {held.reason}" if held else "",
+        "Rollout": _rollout(status.rollouts[0], status.at) if status.rollouts else "",
+        "Next": _NEXT[status.next_release],
+        "Serving": _serving(status.broker, status.at),
         "Devices": ", ".join(counts),
         "Traffic": f"{_size(totals.bytes_received)} received, against {_size(totals.whole_bytes)} "
         "with each release sent whole"
         if totals.whole_bytes
         else "",
     }
-    lines = [printable(f"{name}  {text}") for name, text in fields.items() if text]
-    return lines + _others(status.other_channels)
+    lines = [printable(f"{name:7}  {text}") for name, text in fields.items() if text]
+    others = [_summary(each) for each in status.channels if each.channel != status.channel]
+    return lines + _others(others)
+
+
+def _serving(broker: BrokerLink | None, now: float) -> str:
+    if broker is None:
+        return "nobody, so no report is heard; run edge-pulse serve"
+    if broker.state == "unreachable":
+        since = f"{_time(broker.since or now)} ({_age(now - (broker.since or now))} ago)"
+        return f"no: the broker is unreachable since {since}: {broker.problem}"
+    return f"not yet: connecting to {broker.address}" if broker.state == "connecting" else "yes"
+
+
+def _summary(channel: ChannelSummary) -> str:
+    notes = [f"{channel.troubled:,} in need of attention"] if channel.troubled else []
+    if channel.broker is None or channel.broker.state == "unreachable":
+        notes.append("broker unreachable" if channel.broker else "not served")
+    return f"{channel.channel} ({', '.join(notes)})" if notes else channel.channel
+
+
+def _source(provenance: Provenance | None) -> str:
+    return ": ".join(filter(None, (provenance.label, str(provenance)))) if provenance else ""
 
 
 def _others(channels: list[str]) -> list[str]:
@@ -101,23 +138,36 @@ def _others(channels: list[str]) -> list[str]:
     return [f"Other channels, shown with --channel: {names}"] if channels else []
 
 
-def _rollout(rollout: Rollout) -> str:
+def _rollout(rollout: Rollout, now: float) -> str:
     text = f"v{rollout.candidate} against v{rollout.baseline}, {rollout.state.replace('_', ' ')}"
     if rollout.is_open:
         text += f", stage {rollout.stage} of {rollout.stages}"
         text += f" on {len(rollout.canaries):,} of the devices"
+        text += f" ({some_names(rollout.canaries)})" if rollout.canaries else ""
+    elif rollout.undone_by:
+        text += f" {_age(now - rollout.undone_by.at)} ago"
     return f"{text}: {rollout.reason}" if rollout.reason else text
 
 
-def _device_row(device: Device, now: float) -> list[str]:
+def _device_row(device: Device, now: float, sources: Mapping[int, Provenance]) -> list[str]:
     returns, running, is_seen = device.returns, device.running, device.seen_at is not None
     notes = [p.replace("_", " ") for p in device.problems if p != device.presence]
     notes += ["behind"] if device.is_behind else []
     if returns and returns.origin and running and returns.origin != running.origin:
         notes.append(f"return on v{returns.origin}")
+    if device.rejection and not running:
+        notes.append("runs nothing")
+    if (
+        device.target
+        and device.target.why in ("device_pin", "group_pin")
+        and (pin := device.target.change)
+    ):
+        why = f": {pin.reason}" if pin.reason else ""
+        notes.append(f"pinned by {pin.who} {_age(now - pin.at)} ago{why}")
+    source = sources.get(running.origin or 0) if running else None
     return [
         device.name,
-        _presence(device.presence),
+        f"on channel {device.channel}" if device.channel else _presence(device.presence),
         "-" if device.seen_at is None else _age(now - device.seen_at),
         _version(device.active),
         _version(device.held),
@@ -130,16 +180,20 @@ def _device_row(device: Device, now: float) -> list[str]:
         _size(device.counts.bytes_received) if is_seen else "-",
         device.software or "-",
         ",".join(device.groups) or "-",
+        _source(source and replace(source, run=None, trainer=None, metadata={})) or "-",
         ", ".join(notes),
     ]
 
 
-def _release_row(release: Published, current: Target | None) -> list[str]:
-    returns = release.returns
+def _release_row(release: Published, history: ReleaseHistory) -> list[str]:
+    returns, current, held = release.returns, history.release, history.held_back
+    notes = ["the channel's release"] if current and current.origin == release.version else []
+    notes += [f"{held.state}: {held.reason}"] if held and held.version == release.version else []
+    notes += [f"same content as v{release.same_as}"] if release.same_as else []
     spread = f" +/- {_number(returns.deviation)}" if returns and returns.deviation else ""
     return [
         str(release.version),
-        time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(release.at)),
+        _time(release.at),
         release.who or "-",
         release.tag[:8],
         _size(release.patch_bytes),
@@ -150,7 +204,9 @@ def _release_row(release: Published, current: Target | None) -> list[str]:
         _mean(returns) + spread,
         f"{returns.falls:,}" if returns else "-",
         "-" if release.action_error is None else f"{release.action_error:.3g}",
-        "the channel's release" if current and current.origin == release.version else "",
+        (release.provenance and release.provenance.label) or "-",
+        str(release.provenance or "") or "-",
+        "; ".join(notes),
     ]
 
 
@@ -161,9 +217,11 @@ def _presence(name: str) -> str:
 def _version(version: Version | None) -> str:
     if version is None:
         return "-"
-    if version.origin == version.version:
-        return f"v{version.version}"
-    return f"v{version.origin or '?'} (as {version.version})"
+    return f"v{version.origin}" if version.origin else f"v? (as {version.version})"
+
+
+def _time(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
 
 
 def _target(target: Target) -> str:

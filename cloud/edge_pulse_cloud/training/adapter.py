@@ -44,6 +44,7 @@ class Adapter:
     """
 
     _sees_observations = False
+    _trainer: str | None = None
 
     def __init__(
         self,
@@ -61,6 +62,7 @@ class Adapter:
     ) -> None:
         super().__init__()
         self._schedule = Schedule(fleet, broker, channel, every_s, publisher_options)
+        self._schedule.source["trainer"] = self._trainer
         self._identity, self._observations = Gates(robot, joints), observations
         keep_exact = publisher_options.get("keep_exact", ())
         self._precision = Precision(precision, keep_exact, allow_infinite="*")

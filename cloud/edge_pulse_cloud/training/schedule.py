@@ -34,6 +34,7 @@ class Schedule:
         self._publisher: Publisher | None = None
         self._skipped: tuple[Make, int] | None = None
         self._is_failing = False
+        self.source: dict[str, object] = {}  # what is known of the trainer and its run
 
     @property
     def is_due(self) -> bool:
@@ -57,7 +58,7 @@ class Schedule:
         self._skipped = None
         try:
             release = make()
-            self.receipt = release.publish_to(self._publisher)
+            self.receipt = release.with_source(**self.source).publish_to(self._publisher)
         except Exception as error:
             if is_final or not self._is_failing:  # or a full disk would flood the log
                 self._is_failing = True

@@ -40,6 +40,13 @@ class JobFolder:
     def identity(self) -> str:
         return blake3(os.fsencode(os.path.realpath(self.path))).hexdigest(4)
 
+    @property
+    def run(self) -> str:
+        """The name of the job's folder."""
+        folder = self.path.resolve()
+        folder = folder.parent if folder.is_file() else folder
+        return (folder.parent if folder.name.lower() == "checkpoints" else folder).name
+
     def entries(self) -> dict[str, Path]:
         """By name relative to the folder."""
         if self.path.is_file():

@@ -199,6 +199,7 @@ class Watcher:
                 return
             position = last.moved_to(name, written_ms, step)
         metadata = {**checkpoint.metadata, **position.to_metadata()}
+        checkpoint = checkpoint.with_source(file=name, run=self._folder.run)
         receipt, error, advice = self._publish(name, replace(checkpoint, metadata=metadata))
         self._remember(Bookmark(1, position, receipt.version, parts, fingerprints))
         self._start_over, entry.said = False, ""

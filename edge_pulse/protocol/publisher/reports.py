@@ -26,7 +26,13 @@ class Reports(Protocol):
     def record(self, device: str, report: Report, body: ReportBody) -> bool:
         """Return whether it brings a rejection that was not known."""
 
+    def may_have_rival(self, device: str) -> bool:
+        """Whether its run took the place of one that may go on, unless that is known."""
+
     def record_loss(self, device: str) -> None: ...
+
+    def record_rival(self, device: str, report: Report) -> bool:
+        """For a report of another run. Return whether it is news that the one before goes on."""
 
 
 def take_report(
@@ -42,7 +48,8 @@ def take_report(
             return None, []
     elif last and report.run <= last.run:
         # A replay or a restart. Only a live device can report again under the number given here.
-        return Answer(device, report.instance, next_run, report.sequence, version), []
+        answer = Answer(device, report.instance, next_run, report.sequence, version)
+        return answer, [_shared(device)] if reports.record_rival(device, report) else []
     notices = []
     if reports.record(device, report, body) and (rejection := body.rejection):
         message = f"{device} rejected version {rejection.version}: {rejection.reason}"
@@ -50,6 +57,11 @@ def take_report(
         notices.append(Notice("device_rejected", message, logging.WARNING, fields))
     answer = Answer(device, report.instance, report.run, report.sequence, version)
     return answer if report.wants_answer else None, notices
+
+
+def _shared(device: str) -> Notice:
+    message = f"two agents seem to share the identity {device!r}; enroll each by its own name"
+    return Notice("shared_identity", message, fields={"device": device})
 
 
 def take_farewell(reports: Reports, device: str, farewell: Farewell) -> None:

@@ -1,6 +1,6 @@
 """What the publisher remembers of each device. It could lose all of it."""
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
@@ -56,8 +56,6 @@ class Device:
     statuses: RateLimit = field(default_factory=lambda: RateLimit(per_second=4, burst=8))
     fetches: RateLimit = field(default_factory=lambda: RateLimit(per_second=200, burst=100))
     reports: RateLimit = field(default_factory=lambda: RateLimit(per_second=2, burst=8))
-    instances: deque[bytes] = field(default_factory=lambda: deque(maxlen=2))
-    is_shared: bool = False
     head: Head | None = None  # the highest that it has shown or been sent
     newest_format: int = COMMON_FORMAT  # by its last request, since it may have been downgraded
     is_too_old: bool = False  # for what it should run, as the operator has been told
@@ -86,15 +84,6 @@ class Device:
         if known is None or known.digest == base or known.base not in (base, NO_BASE):
             return None
         return known if now < known.asked_at + _FETCHING_S else None
-
-    def turns_out_shared(self, instance: bytes) -> bool:
-        """A restart changes the instance for good; only a duplicate brings the earlier one back."""
-        if self.instances and self.instances[-1] == instance:
-            return False
-        is_news = instance in self.instances and not self.is_shared
-        self.is_shared |= is_news
-        self.instances.append(instance)
-        return is_news
 
 
 class Roster:

@@ -33,7 +33,7 @@ from edge_pulse.protocol.publisher.plan import NEEDS_UPGRADE, Entry, Plan, Relea
 from edge_pulse.protocol.publisher.reports import Reports, take_farewell, take_report
 from edge_pulse.protocol.publisher.roster import Device, Download, Roster
 from edge_pulse.protocol.publisher.trust_survey import TrustSurvey
-from edge_pulse.protocol.reports import Farewell, Report, tag_of
+from edge_pulse.protocol.reports import Farewell, Report, call_to, tag_of
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import Wire, key_messages, kind_of, signed_list_in
 from edge_pulse.trust.credentials import PublisherIdentity, TrustList
@@ -116,6 +116,10 @@ class Sender:
         self._dispatch.forget_replies()
         self._actions = [action for action in self._actions if isinstance(action, Notice)]
 
+    def call(self, device: str) -> None:
+        """Ask for one report. It names no real version, or the device would report each release."""
+        self._dispatch.reply(device, "call", call_to(device, MAX_VERSION))
+
     def finish(self) -> bool:
         """Stop spacing heads, and return whether the channel's release has been announced."""
         self._is_closing = True
@@ -197,9 +201,6 @@ class Sender:
 
     def _on_status(self, now: float, device: Device, status: Status) -> None:
         name = device.name
-        if device.turns_out_shared(status.instance):
-            message = f"two agents seem to share the identity {name!r}; enroll each by its own name"
-            self._actions.append(Notice("shared_identity", message, fields={"device": name}))
         known = self._known_from(status)
         is_current = known is not None and known.epoch == self._wire.epoch
         # Before our keys, which it would take in place of the list that it has.
@@ -277,7 +278,12 @@ class Sender:
         version = wanted.version if wanted else 0
         if wanted and body.held_tag != tag_of(wanted.digest):
             version = max(version, min(body.held_version + 1, MAX_VERSION))
+        before = self._reports.cursor(device.name)
         answer, notices = take_report(self._reports, device.name, report, body, version)
+        after = self._reports.cursor(device.name)
+        is_new_run = before and after and before.instance != after.instance
+        if is_new_run and self._reports.may_have_rival(device.name):
+            self.call(device.name)  # if the run before answers too, there are two
         self._actions += notices
         if answer:
             self._dispatch.reply(device.name, "answer", answer)

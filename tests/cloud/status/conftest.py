@@ -1,12 +1,16 @@
+from contextlib import ExitStack, closing
+
 import numpy as np
 import pytest
 
 from edge_pulse import Publisher
 from edge_pulse.cli.main import main
-from edge_pulse_cloud.dashboard import server
+from edge_pulse.publishing.lease import open_lease
+from edge_pulse_cloud.dashboard import feed
 from edge_pulse_cloud.dashboard.address import Address
 from edge_pulse_cloud.dashboard.server import Dashboard
 from edge_pulse_cloud.status.view import FleetView
+from support.reporting import reports_of
 
 
 @pytest.fixture
@@ -21,6 +25,20 @@ def publish(fleet, no_broker):
 
 
 @pytest.fixture
+def served(fleet):
+    """Makes a channel look as if a process had long been serving it, with a working broker."""
+
+    def serve(channel="default"):
+        lease = stack.enter_context(closing(open_lease(fleet, channel)))
+        assert lease.acquire("1 mqtt://broker")
+        with reports_of(fleet, channel, age_s=10**6) as reports:
+            reports.record_link("1 mqtt://broker", is_connected=True)
+
+    with ExitStack() as stack:
+        yield serve
+
+
+@pytest.fixture
 def command(fleet, capsys):
     def output_of(*arguments):
         capsys.readouterr()
@@ -32,6 +50,6 @@ def command(fleet, capsys):
 
 @pytest.fixture
 def dashboard(fleet, monkeypatch):
-    monkeypatch.setattr(server, "LEAST_AGE_S", 0.05)
+    monkeypatch.setattr(feed, "LEAST_AGE_S", 0.05)
     with Dashboard(FleetView(fleet), Address("127.0.0.1", 0)) as running:
         yield running
