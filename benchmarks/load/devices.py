@@ -82,13 +82,13 @@ class Record:
 
 
 class _Device:
-    def __init__(self, folder: Path, endpoint: Endpoint, applies: bool) -> None:
+    def __init__(self, folder: Path, endpoint: Endpoint, applies: bool, channel: str) -> None:
         self.record, self._rng = Record(applies), Random()
         if applies:
             make_folder(folder / "releases")
         self._core = (_Applier if applies else _Verifier)(
             load_device(folder),
-            "default",
+            channel,
             FolderDisk(folder / "releases") if applies else _NoDisk(),
             self._rng,
             prepare=None,
@@ -174,8 +174,10 @@ class _Device:
 class Swarm:
     """Its devices are connected to the broker, and silent until `boot`."""
 
-    def __init__(self, folders: list[Path], url: str, applies: bool) -> None:
-        self._devices = [_Device(folder, endpoint_of(url), applies) for folder in folders]
+    def __init__(
+        self, folders: list[Path], url: str, applies: bool, channel: str = "default"
+    ) -> None:
+        self._devices = [_Device(folder, endpoint_of(url), applies, channel) for folder in folders]
         self._selector, self._stall_s = selectors.DefaultSelector(), 0.0
         self._timers: list[tuple[float, int]] = []
         for index, device in enumerate(self._devices):

@@ -82,15 +82,15 @@ class _Run:
         broker = stack.enter_context(LocalBroker("mosquitto"))
         children = [child for child in psutil.Process().children() if child not in others]
         self._publisher = stack.enter_context(
-            _Remote(MeteredPublisher, self._fleet, "127.0.0.1", broker.port, releases)
+            Remote(MeteredPublisher, self._fleet, "127.0.0.1", broker.port, releases)
         )
         self._parties = {"broker": children, "publisher": [self._publisher.process]}
-        self._swarms: list[_Remote] = []
+        self._swarms: list[Remote] = []
         kinds = {"appliers": folders[: shape.appliers], "verifiers": folders[shape.appliers :]}
         for kind, group in kinds.items():
             parts = filter(None, (group[i :: shape.processes] for i in range(shape.processes)))
             swarms = [
-                stack.enter_context(_Remote(Swarm, part, broker.url, kind == "appliers"))
+                stack.enter_context(Remote(Swarm, part, broker.url, kind == "appliers"))
                 for part in parts
             ]
             self._swarms += swarms
@@ -178,7 +178,7 @@ class _Run:
         _wait_for(lambda: self._publisher.call("quiet_for_s") > self._shape.period_s, what)
 
 
-class _Remote:
+class Remote:
     """Keeps `make(*args)` in a process of its own, which ends when its parent does.
 
     The object has `close()`, and `work_until_readable(pipe)` for idle time.

@@ -152,17 +152,25 @@ class Reports:
             AND episodes > 0 AND {_AMONG} GROUP BY tag, is_mixed ORDER BY max(updated_at) DESC"""
         return self._db.rows(Sums, query, self._channel, _json(devices))
 
-    def sums_by_device(self, devices: Collection[str]) -> list[Sums]:
-        """On each one's active content, or else the last that had episodes. Mixed ones first."""
-        # With max(), SQLite takes a group's other columns from the row that has the maximum.
-        query = f"""WITH latest AS (
-                SELECT device, tag, max(tallies.rowid + ((tag = active_tag) << 60))
-                FROM tallies JOIN devices ON name = device AND devices.channel = ?1
-                WHERE tallies.channel = ?1 AND episodes > 0 AND {_AMONG} GROUP BY device)
-            SELECT latest.device, latest.tag, is_mixed, {_SUMS} FROM latest CROSS JOIN tallies
-            ON channel = ?1 AND tallies.device = latest.device AND +tallies.tag = latest.tag
-            WHERE episodes > 0 GROUP BY latest.device, is_mixed ORDER BY is_mixed DESC"""
-        return self._db.rows(Sums, query, self._channel, _json(devices))
+    def sums_by_device(self) -> dict[str, Sums]:
+        """On each one's active content, or else the last that had episodes. Mixed if need be."""
+        query = """SELECT name, active_tag, coalesce((SELECT tag FROM tallies WHERE channel = ?1
+                AND device = name AND episodes > 0 ORDER BY run DESC, serial DESC LIMIT 1), x'')
+            FROM devices WHERE channel = ?1"""
+        wanted = self._db.rows(tuple[str, bytes, bytes], query, self._channel)
+        # Few contents are in use at once, so this reads few of each device's totals.
+        query = f"""SELECT device, tag, is_mixed, {_SUMS} FROM tallies INDEXED BY tallies_by_content
+            WHERE channel = ? AND tag = ? AND episodes > 0
+            GROUP BY device, is_mixed ORDER BY is_mixed DESC"""
+        found = {
+            (sums.device, tag): sums
+            for tag in {tag for _, *tags in wanted for tag in tags}
+            for sums in self._db.rows(Sums, query, self._channel, tag)
+        }
+        best = (
+            found.get((name, active)) or found.get((name, last)) for name, active, last in wanted
+        )
+        return {sums.device: sums for sums in best if sums}
 
     def events(self, devices: Collection[str], limit: int) -> list[DeviceEvent]:
         """Newest first."""

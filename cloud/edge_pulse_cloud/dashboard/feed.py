@@ -42,7 +42,7 @@ class _Cached(Generic[_T]):
     def __init__(self, read: Callable[[], _T], failures: Repeats) -> None:
         self._read, self._failures = read, failures
         self._value: _T | None = None
-        self._failure, self._expires_at = "", 0.0
+        self._failure, self._expires_at, self._cost_s = "", 0.0, 0.0
 
     def get(self) -> _T:
         if time.monotonic() >= self._expires_at:
@@ -54,7 +54,9 @@ class _Cached(Generic[_T]):
                 if message := self._failures.wording(time.monotonic(), problem):
                     emit("dashboard_error", message, logging.WARNING)
                 self._value, self._failure = None, str(error)
-            rest_s = _REST_FACTOR * (time.thread_time() - started_s)
+            # The cheaper of two, since a reading now and then also sums up the episodes.
+            before_s, self._cost_s = self._cost_s, time.thread_time() - started_s
+            rest_s = _REST_FACTOR * min(before_s, self._cost_s)
             self._expires_at = time.monotonic() + max(LEAST_AGE_S, rest_s)
         if self._value is None:
             raise EdgePulseError(self._failure)

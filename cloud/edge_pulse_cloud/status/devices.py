@@ -1,6 +1,7 @@
 """What a channel's reports say of each device, and what they leave unknown."""
 
 import math
+from operator import attrgetter
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,6 +22,8 @@ from edge_pulse_cloud.status.model import (
     Version,
 )
 from edge_pulse_cloud.status.releases import Releases
+
+_COUNTS_OF = attrgetter(*COUNTS)
 
 
 def broker_link(folder: Path, channel: str, reports: Reports) -> BrokerLink | None:
@@ -70,7 +73,7 @@ class Devices:
     def describe(self, reporting: dict[str, Device]) -> list[Device]:
         """Every enrolled one."""
         channels, releases, devices = self._reports.last_channels(), self._releases, []
-        sums = {each.device: each for each in self._reports.sums_by_device(list(reporting))}
+        sums = self._reports.sums_by_device()
         for name in self._names:
             groups = releases.groups.get(name, [])
             if (device := reporting.get(name)) is None:
@@ -166,4 +169,4 @@ class Devices:
 
 
 def _counts(row: LastReport) -> Counts:
-    return Counts(*(int(getattr(row, name)) for name in COUNTS))
+    return Counts(*map(int, _COUNTS_OF(row)))

@@ -27,16 +27,18 @@ from edge_pulse_cloud.status.model import (
     Device,
     Event,
     ReleaseHistory,
+    Returns,
 )
 from edge_pulse_cloud.status.releases import Releases
 from edge_pulse_cloud.status.timeline import timeline_of
 
 RECENT_RELEASES = 40
 RECENT_EVENTS = 30
+_COSTLY_S = 0.02
 
 
 class FleetView:
-    """Each call reads the folder anew, so any thread may make one.
+    """Each call reads the folder anew, and any thread may make one.
 
     Without a channel, it shows the default one or, if only others are in use, the first of those.
     """
@@ -46,16 +48,17 @@ class FleetView:
     ) -> None:
         self._folder, self._wall_clock = path_of(fleet), wall_clock
         self._channel = None if channel is None else checked_name("channel", channel)
+        self._returns = _SlowReturns()
 
     def status(self, channel: str | None = None) -> ChannelStatus:
         with self._reading() as fleet:
-            return fleet.status(self._chosen(fleet, channel))
+            return fleet.status(self._chosen(fleet, channel), self._returns)
 
     def statuses(self) -> list[ChannelStatus]:
         """Of its own channel if it has one, or else of all."""
         with self._reading() as fleet:
             names = [self._channel] if self._channel else fleet.channels or [DEFAULT_CHANNEL]
-            return [fleet.status(name) for name in names]
+            return [fleet.status(name, self._returns) for name in names]
 
     def history(self, limit: int) -> ReleaseHistory:
         with self._reading() as fleet:
@@ -85,6 +88,22 @@ class FleetView:
                 names = enrolled_names(folder) if names is None else names
                 when = self._wall_clock(), fleet.id, fleet.trust.epoch
                 yield _FleetReading(folder, catalogue, reports, sorted(channels), names, *when)
+
+
+class _SlowReturns:
+    """Summing a large fleet's episodes is costly, so it takes at most a twentieth of a core."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[float, dict[bytes, Returns]]] = {}
+
+    def of(self, channel: str, heard: Devices) -> dict[bytes, Returns]:
+        until, returns = self._kept.get(channel, (0, {}))
+        if time.monotonic() >= until:
+            started_s = time.thread_time()
+            returns = heard.returns_by_tag(RECENT_RELEASES)
+            if (cost_s := time.thread_time() - started_s) > _COSTLY_S:
+                self._kept[channel] = time.monotonic() + 20 * cost_s, returns
+        return returns
 
 
 class _ChannelReading:
@@ -153,11 +172,11 @@ class _FleetReading:
         self.is_disk_full = catalogue.database.lacks_room or not has_room(folder)
         self.of = cache(lambda name: _ChannelReading(self, name))
 
-    def status(self, name: str) -> ChannelStatus:
+    def status(self, name: str, slow_returns: "_SlowReturns") -> ChannelStatus:
         own = self.of(name)
         releases, devices = own.releases, own.heard.describe(own.reporting)
         newest = own.channel.versions.newest_published(RECENT_RELEASES)
-        returns, rollouts = own.heard.returns_by_tag(RECENT_RELEASES), releases.rollouts()
+        returns, rollouts = slow_returns.of(name, own.heard), releases.rollouts()
         tried = {rollout.candidate for rollout in rollouts}
         shown = {*newest, *tried, *own.in_service, *(each.origin for each in returns.values())}
         counts = zip(*(astuple(device.counts) for device in own.reporting.values()), strict=True)

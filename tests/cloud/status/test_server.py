@@ -39,11 +39,14 @@ def test_only_gets_of_known_paths_under_known_names_are_answered(dashboard):
         assert ask(url, "/status.json", Host=host)[0] == 421
 
 
-def test_metrics_parse_and_their_series_are_bounded(fleet, enroll, publish, dashboard, monkeypatch):
+def test_metrics_parse_and_their_series_are_bounded(
+    fleet, enroll, publish, dashboard, monkeypatch, served
+):
     monkeypatch.setattr(metrics, "MAX_DEVICES_WITH_SERIES", 2)
     names = ['a"} 1\\n,é', "b", "c"]
     enroll_quickly(fleet, enroll, names)
     releases = publish(1, 2, 3)
+    served()
     with reports_of(fleet) as reports:
         for name, release in zip(names, releases, strict=True):
             report(
@@ -68,7 +71,7 @@ def test_metrics_parse_and_their_series_are_bounded(fleet, enroll, publish, dash
 
 
 def test_viewers_share_one_reading(enroll, dashboard, monkeypatch):
-    monkeypatch.setattr(server, "LEAST_AGE_S", 3600)
+    monkeypatch.setattr("edge_pulse_cloud.dashboard.feed.LEAST_AGE_S", 3600)
     first = ask(dashboard.url, "/status.json")[1]
     enroll("a")
     assert ask(dashboard.url, "/status.json")[1] == first

@@ -36,7 +36,7 @@ def test_a_new_fleet_lists_its_devices_and_is_left_untouched(fleet, enroll, comm
     assert sorted(fleet.rglob("*")) == before
 
 
-def test_presence_follows_the_will_and_the_age_of_a_report(fleet, enroll, publish, no_broker):
+def test_presence_follows_the_will_and_the_age_of_a_report(fleet, enroll, publish, served):
     expected = ["online", "offline", "stopped", "silent", "elsewhere", "never"]
     enroll_quickly(fleet, enroll, expected)
     [release] = publish(1)
@@ -50,9 +50,9 @@ def test_presence_follows_the_will_and_the_age_of_a_report(fleet, enroll, publis
     with reports_of(fleet, "night") as reports:
         report(reports, "elsewhere", release)
 
-    assert devices_of(fleet)["silent"].presence == "unknown"
-    with Publisher(fleet, no_broker):
-        devices = devices_of(fleet)
+    assert {devices_of(fleet)[name].presence for name in ("online", "silent")} == {"unknown"}
+    served()
+    devices = devices_of(fleet)
     assert [devices[name].presence for name in expected] == expected
     assert [name for name in expected if devices[name].problems] == ["offline", "silent"]
 
@@ -71,7 +71,7 @@ def test_pins_are_explained_and_reissued_versions_show_their_origin(
         report(reports, "c", second)
 
     rows = {line[0]: line for line in command("status").splitlines() if line[1:2] == " "}
-    assert "v1 (as 3)" in rows["a"]
+    assert "(as 3)" not in rows["a"] and devices_of(fleet)["a"].active.version == 3
     assert "v1 (pin of group lab)" in rows["a"]
     assert "v2 (device pin)" in rows["b"]
     assert "v2 (newest)" in rows["c"]
@@ -145,7 +145,7 @@ def test_other_channels_are_shown_or_named(publish, command):
     publish(2, channel="yard")
     assert "Channel  night" in command("status")
     assert "--channel: yard" in command("history")
-    assert "--channel: night, yard" in command("status", "--channel=typo")
+    assert "--channel: night (not served), yard (not served)" in command("status", "--channel=typo")
 
 
 def test_history_outlasts_the_releases_that_are_kept(publish, command, monkeypatch):
