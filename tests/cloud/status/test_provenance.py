@@ -50,24 +50,14 @@ def test_every_view_names_what_a_robot_runs(fleet, enroll, broker, checkpoint, c
 
 
 def test_it_changes_no_patch_and_undoes_no_rejection(fleet, enroll, broker):
-    prepared = []
-
-    def refuse(release):
-        prepared.append(release.version)
-        raise ValueError("no")
-
-    with (
-        Publisher(fleet, broker.url) as publisher,
-        Subscriber(enroll("arm"), broker.url, prepare=refuse) as robot,
-    ):
-        wait_until(lambda: robot.stats.bytes_sent)
+    with Publisher(fleet, broker.url) as publisher, Subscriber(enroll("arm"), broker.url) as robot:
         receipts = [publisher.publish(model(100))]
-        publisher.wait(receipts[0])
+        robot.reject(robot.wait(timeout=30), "it fell")
         receipts.append(publisher.publish(model(100)))
         notes = {f"key {n}": "x" * 200 for n in range(30)}
         receipts.append(publisher.publish(model(100), label="again", provenance=notes))
         assert publisher.wait(receipts[2]).states == {"arm": "rejected"}
-    assert len({each.digest for each in receipts}) == 1 and prepared == [1]
+    assert len({each.digest for each in receipts}) == 1 and robot.current is None
     assert receipts[1].patch_bytes == receipts[2].patch_bytes
 
 
