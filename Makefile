@@ -8,11 +8,16 @@ STACK_TESTS := $(addprefix tests/,budget bundle catalogue cli codec containers d
 	cloud/training/test_distributed.py)
 STACK_oldest := python=3.10 numpy=1.26 "pytorch=2.6.*=cpu*"
 STACK_newest := python=3.13 "pytorch=*=cpu*"
+# LeRobot needs Python 3.12 and torchvision, and PyPI's torch would bring gigabytes of CUDA.
+STACK_lerobot := python=3.12 numpy=2.2 "pytorch=2.10.*=cpu*" "torchvision=0.25.*=cpu*"
+STACK_PACKAGES := ".[test]"
+LEROBOT_TESTS := tests/integrations/lerobot
 # The native codec is compiled in place, as it is by an editable install.
 NATIVE := $(BIN)/python edge_pulse/codec/c/build.py
 CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
 
-.PHONY: demo test test-oldest test-newest test-integrations test-arm lint docs
+.PHONY: demo test test-oldest test-newest test-integrations test-frameworks test-lerobot \
+	test-arm lint docs
 
 demo: .venv/.demo
 	-@$(NATIVE)
@@ -33,17 +38,20 @@ test-oldest test-newest: test-%:
 .stacks/%/.ready: pyproject.toml
 	rm -rf $(@D)
 	$(CONDA) "$(CURDIR)/$(@D)" pip $(STACK_$*)
-	$(@D)/bin/python -m pip list --format freeze | grep -iE '^(numpy|torch)==' > $(@D)/pins.txt
-	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/pins.txt --editable ".[test]"
+	$(@D)/bin/python -m pip list --format freeze | grep -iE '^(numpy|torch|torchvision)==' > $(@D)/pins.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/pins.txt --editable $(STACK_PACKAGES)
 	@touch $@
 
 .stacks/sqlite/lib:
 	$(CONDA) "$(CURDIR)/$(@D)" sqlite=3.34
 
+test-integrations: test-frameworks $(if $(ARGS),,test-lerobot)
+
 # In an environment of its own, on top of .venv, since these packages are large and pin others.
-test-integrations: .stacks/integrations/.installed
+test-frameworks: .stacks/integrations/.installed
 	$(NATIVE)
-	OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest --numprocesses 2 $(or $(ARGS),tests/integrations)
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest --numprocesses 2 --ignore $(LEROBOT_TESTS) \
+		$(or $(ARGS),tests/integrations)
 
 .stacks/integrations/.installed: .venv/.dev
 	rm -rf $(@D)
@@ -51,6 +59,12 @@ test-integrations: .stacks/integrations/.installed
 	realpath .venv/lib/python3*/site-packages > $$(echo $(@D)/lib/python3*/site-packages)/venv.pth
 	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[integrations]"
 	@touch $@
+
+# The test extra is left out, since it brings other trainers.
+.stacks/lerobot/.ready: STACK_PACKAGES := ".[lerobot]" amqtt pytest pytest-timeout
+test-lerobot: .stacks/lerobot/.ready
+	$(<D)/bin/python edge_pulse/codec/c/build.py
+	OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest $(or $(ARGS),$(LEROBOT_TESTS))
 
 test-arm: .venv/.dev .arm/python
 	$(NATIVE)
