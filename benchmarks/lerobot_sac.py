@@ -53,17 +53,23 @@ def random_steps(config, count=64):
     return buffer
 
 
+class _Mixer(OnlineOfflineMixer):
+    def get_iterator(self, batch_size, **_):
+        """Without the prefetching thread, which draws from torch's generator at any time."""
+        return super().get_iterator(batch_size, async_prefetch=False)
+
+
 def new_trainer(algorithm, batch_size=8, steps=64):
     algorithm.policy.train()
-    mixer = OnlineOfflineMixer(random_steps(algorithm.policy.config, steps))
+    mixer = _Mixer(random_steps(algorithm.policy.config, steps))
     return RLTrainer(algorithm, mixer, batch_size)
 
 
-def acted(policy, seen=None):
+def acted(policy):
     """Its actions on fixed observations, with fixed sampling noise."""
     was_training = policy.training
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        actions = policy.eval().select_action(seen or observations(policy.config, 64))
+        actions = policy.eval().select_action(observations(policy.config, 64))
     policy.train(was_training)
     return actions

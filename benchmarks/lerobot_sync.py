@@ -5,10 +5,12 @@ It needs the lerobot extra, and prints the table of docs/results/lerobot.md.
 
 import argparse
 import copy
+import logging
 import threading
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 from statistics import median
 from tempfile import TemporaryDirectory
 
@@ -26,6 +28,8 @@ from edge_pulse_sims.links import FaultyLink
 from edge_pulse_sims.sites import new_site
 
 HOST = "127.0.0.1"
+PUSH_EVERY_S = 4  # LeRobot's default
+WARM_UP_S = 10  # a new publisher pushes only small releases
 SLOW = LinkProfile("100 Mbit/s", 100e6, 100e6)
 COLUMNS = (
     *("policy", "transport", "first push", "later push", "learner waits"),
@@ -62,12 +66,13 @@ def stock(sender, receiver, route):
 
 @contextmanager
 def ours(precision, sender, receiver, route):
-    with (
-        new_site() as site,
-        LocalBroker("mosquitto") as broker,
-        ActorSubscriber(site.device, f"mqtt://{HOST}:{route(broker.port)}") as subscriber,
-        PublishCallback(site.fleet, broker.url, every_s=0, precision=precision) as callback,
-    ):
+    with ExitStack() as stack:
+        site, broker = map(stack.enter_context, (new_site(), LocalBroker("mosquitto")))
+        # Their own `with` would replace the functions that the baseline calls.
+        subscriber = ActorSubscriber(site.device, f"mqtt://{HOST}:{route(broker.port)}")
+        stack.callback(subscriber.close)
+        callback = PublishCallback(site.fleet, broker.url, every_s=0, precision=precision)
+        stack.callback(callback.close)
 
         def load():
             subscriber.wait(callback.receipt.version - 1, timeout=60)
@@ -83,47 +88,51 @@ TRANSPORTS = {
 }
 
 
-def replay(transport, history, sender, receiver, profile=None):
-    """Return each push's seconds in the learner, seconds until loaded, and bytes to the actor."""
-    links, pushes = [], []
-    with ExitStack() as stack:
+class Lane:
+    """One transport to one actor, directly or through a link that counts bytes."""
+
+    def __init__(self, stack, transport, sender, profile):
+        self.receiver, self._link = new_algorithm(sender.policy.config, seed=1), None
+        self.waits, self.syncs, self.sizes = [], [], []
 
         def route(port):
-            if profile:
-                links.append(stack.enter_context(FaultyLink(HOST, port, profile)))
-            return links[0].port if links else port
+            self._link = profile and stack.enter_context(FaultyLink(HOST, port, profile))
+            return self._link.port if self._link else port
 
-        push, load = stack.enter_context(transport(sender, receiver, route))
-        for state in history:
-            sender.policy.load_state_dict(state)
-            sender.optimization_step += 1
-            before, started = sum(link.bytes_down for link in links), time.perf_counter()
-            push()
-            pushed = time.perf_counter()
-            load()
-            loaded = time.perf_counter()
-            time.sleep(0.3)  # as between real pushes, work that follows one does not delay the next
-            size = sum(link.bytes_down for link in links) - before
-            pushes.append((pushed - started, loaded - started, size))
-    return pushes
+        self._push, self._load = stack.enter_context(transport(sender, self.receiver, route))
+
+    def sync(self):
+        started = time.perf_counter()
+        self._push()
+        self.waits.append(time.perf_counter() - started)
+        self._load()
+        self.syncs.append(time.perf_counter() - started)
+        if self._link:
+            self.sizes.append(self._link.bytes_down - sum(self.sizes))
+        time.sleep(0.1)  # so that what follows one lane's push does not delay the next lane
 
 
 def rows(name, config, batch_size, options):
-    sender, history = new_algorithm(config), []
+    sender = new_algorithm(config)
     trainer = new_trainer(sender, batch_size, steps=1024)
-    for _ in range(1 + options.pushes):
-        for _ in range(options.updates):
-            trainer.training_step()
-        history.append(copy.deepcopy(sender.policy.state_dict()))
-    for label, transport in TRANSPORTS.items():
-        receiver = new_algorithm(config, seed=1)
-        waits, fast, _ = zip(*replay(transport, history, sender, receiver)[1:], strict=True)
-        error = (acted(receiver.policy) - acted(sender.policy))[:, :-1].square().mean().sqrt()
-        first, *later = replay(transport, history, sender, receiver, SLOW)
-        _, slow, sizes = zip(*later, strict=True)
-        megabytes = [f"{size / 1e6:.2f} MB" for size in (first[2], median(sizes))]
-        times = [f"{median(seconds) * 1000:,.0f} ms" for seconds in (waits, fast, slow)]
-        yield name, label, *megabytes, *times, f"{error:.1g}"
+    with ExitStack() as stack:
+        lanes = {
+            label: [Lane(stack, transport, sender, profile) for profile in (None, SLOW)]
+            for label, transport in TRANSPORTS.items()
+        }
+        due = 0.0
+        for push in range(1 + options.pushes):
+            for _ in range(options.updates):
+                trainer.training_step()
+            time.sleep(max(due - time.monotonic(), 0))
+            due = time.monotonic() + (PUSH_EVERY_S if push else WARM_UP_S)
+            for lane in chain(*lanes.values()):
+                lane.sync()
+    for label, (fast, slow) in lanes.items():
+        error = (acted(slow.receiver.policy) - acted(sender.policy))[:, :-1].square().mean().sqrt()
+        sizes = [f"{size / 1e6:.2f} MB" for size in (slow.sizes[0], median(slow.sizes[1:]))]
+        times = [f"{median(x[1:]) * 1000:,.0f} ms" for x in (fast.waits, fast.syncs, slow.syncs)]
+        yield name, label, *sizes, *times, f"{error:.1g}"
 
 
 def show(cells):
@@ -132,9 +141,10 @@ def show(cells):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pushes", type=int, default=5, help="after the first")
+    parser.add_argument("--pushes", type=int, default=4, help="after the first")
     parser.add_argument("--updates", type=int, default=20, help="of SAC between pushes")
     options = parser.parse_args()
+    logging.disable(logging.ERROR)  # LeRobot logs one when a stream is closed
     torch.set_num_threads(1)
     torch.manual_seed(0)
     with TemporaryDirectory() as encoder:

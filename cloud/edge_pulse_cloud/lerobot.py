@@ -6,26 +6,32 @@ LeRobot has no callbacks, so inside a `with` block some of its functions are rep
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
+from importlib.metadata import distributions
 from typing import Any
 from unittest.mock import patch
 
 from typing_extensions import Self
 
+from edge_pulse import EdgePulseError, Gates, Subscriber, check_release, load_into
+from edge_pulse.codec import to_array
 from edge_pulse.extras import require_extra
+from edge_pulse.keys.folders import Folder
+from edge_pulse.mqtt.broker import Brokers
+from edge_pulse.names import DEFAULT_CHANNEL
+from edge_pulse_cloud.checkpoints import Checkpoint
+from edge_pulse_cloud.checkpoints.contents import Actor
+from edge_pulse_cloud.training.adapter import Adapter
 
-require_extra("lerobot", "lerobot", "grpc")
+# The functions differ between versions, and on an older Python the extra installs nothing.
+if not any(found.version.startswith("0.6.") for found in distributions(name="lerobot")):
+    raise EdgePulseError(
+        "this needs LeRobot 0.6; in a clone of edge-pulse, on Python 3.12 or later, "
+        'run: pip install ".[lerobot]"'
+    )
+require_extra("lerobot", "datasets", "grpc")
 
 from lerobot.rl import actor, learner  # noqa: E402
 from torch import nn  # noqa: E402
-
-from edge_pulse import EdgePulseError, Gates, Subscriber, check_release, load_into  # noqa: E402
-from edge_pulse.codec import to_array  # noqa: E402
-from edge_pulse.keys.folders import Folder  # noqa: E402
-from edge_pulse.mqtt.broker import Brokers  # noqa: E402
-from edge_pulse.names import DEFAULT_CHANNEL  # noqa: E402
-from edge_pulse_cloud.checkpoints import Checkpoint  # noqa: E402
-from edge_pulse_cloud.checkpoints.contents import Actor  # noqa: E402
-from edge_pulse_cloud.training.adapter import Adapter  # noqa: E402
 
 __all__ = ["ActorSubscriber", "PublishCallback"]
 

@@ -54,6 +54,19 @@ def test_actors_hold_what_lerobots_own_transport_would_give(options, fleet, brok
             assert torch.equal(acted(policy), acted(algorithm.policy))
 
 
+def test_the_cloud_hears_what_an_actor_runs(fleet, broker, enroll):
+    with (
+        Publisher(fleet, broker.url) as publisher,
+        ActorSubscriber(enroll("a"), broker.url) as subscriber,
+        PublishCallback(fleet, broker.url) as callback,
+    ):
+        callback(small())
+        subscriber.wait(timeout=60)
+        assert not publisher.wait(callback.receipt, timeout=60).is_complete
+        subscriber.update(small(1).policy)
+        assert publisher.wait(callback.receipt, timeout=60, until_running=True).is_complete
+
+
 def test_a_shared_encoder_is_sent_once_under_the_policys_names(fleet, no_broker):
     algorithm = small()
     with PublishCallback(fleet, no_broker) as callback:
