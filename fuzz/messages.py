@@ -11,6 +11,8 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
+from typing import Any
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -27,6 +29,7 @@ from edge_pulse.protocol.messages import (
     Head,
     Offer,
     Piece,
+    Pull,
     RunPiece,
     Status,
     Transfer,
@@ -41,14 +44,34 @@ from edge_pulse.protocol.reports import (
     Report,
     ReportBody,
 )
+from edge_pulse.protocol.submissions import Outcome, Proposal, Ruling, Submission, TrainerPiece
+from edge_pulse.protocol.submitter import Stored, Submitter
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import WIRE_FORMAT, Message, Wire, trust_message
+from edge_pulse.publishing.delivery import DeliveryWait
+from edge_pulse.publishing.intake import Intake
 from edge_pulse.subscribing.sync import UNEXPECTED
 from edge_pulse.trust import cipher
-from edge_pulse.trust.credentials import TrustList, public_half, sign_statement, unpack
+from edge_pulse.trust.credentials import (
+    DeviceIdentity,
+    TrustList,
+    public_half,
+    sign_statement,
+    unpack,
+)
 from edge_pulse_sims.simulator.disk import SimulatedDisk
 from fuzz import samples
-from fuzz.samples import CHANNEL, DEVICE, FLEET, PUBLISHER, ROOT, SEPARATOR, Target, content
+from fuzz.samples import (
+    CHANNEL,
+    DEVICE,
+    FLEET,
+    PUBLISHER,
+    ROOT,
+    SEPARATOR,
+    TRAINER,
+    Target,
+    content,
+)
 
 _HEAD, _CERTIFICATE = b"<head>", b"<certificate>"
 _CHUNK_BYTES = 128
@@ -199,6 +222,84 @@ def gatherer(_: Path) -> Target:
     return Target(run, [*(_parts(part, 2) for part in parts), _parts(of_run, 6)])
 
 
+def intake(scratch: Path) -> Target:
+    """What a trainer sends, up to its release."""
+    stored, folder = samples.catalogue_file(), samples.fleet_folder(scratch)
+
+    def run(data: bytes) -> list[object]:
+        with closing(sqlite3.connect(":memory:")) as connection:
+            connection.deserialize(stored)
+            channel = samples.channel_in(Database(connection, "the sample"))
+            core = SimpleNamespace(
+                release=lambda own, build, who, then: own.releases.add(build, who, then=then),
+                begin_wait=lambda _, *release: DeliveryWait(
+                    folder, channel, Random(0), release[:2], None
+                ),
+                end_wait=lambda wait: wait.call.delivery,
+            )
+            actions: list[object] = []
+            with closing(Intake(folder, channel, core, Random(0), samples.MAX_BYTES)) as machine:
+                machine.use_keys(PUBLISHER)
+                for now, topic, payload in _conversation(data, TRAINER.signing_key, TRAINER):
+                    machine.receive(now, topic, payload)
+                    actions += machine.poll(now, room=8)
+                    if job := machine.job:
+                        job.run(channel)
+                        actions += machine.poll(now, room=8)
+            return actions
+
+    patches = join_patches([codec.encode(EMPTY, content(6))])
+    transfer = Transfer(b"id", b"", NO_BASE, len(patches), _CHUNK_BYTES)
+    spans = enumerate(map(transfer.span, range(transfer.chunk_count)))
+    pieces = [
+        TrainerPiece(_CERTIFICATE, transfer, 1, index, patches[span.start : span.stop])
+        for index, span in spans
+    ]
+
+    def offer(digest: bytes, epoch: int = 1) -> Submission:
+        proposal = Proposal(Random(0).randbytes(12), transfer, digest, 1)  # the first ticket
+        return Submission(_CERTIFICATE, b"asker", epoch, b"", b"id", "stored", proposal)
+
+    good, bad = offer(content(6).digest), offer(bytes(32))
+    parts = [good, *pieces, good], [bad, *pieces[::-1], bad], [offer(bytes(32), epoch=2), *pieces]
+    return Target(run, [_parts(part, 0) for part in parts])
+
+
+def submitter(_: Path) -> Target:
+    """What a trainer hears, as it offers release 5."""
+    stored, release = samples.catalogue_file(), Stored(5, b"id")
+
+    def run(data: bytes) -> list[object]:
+        with closing(sqlite3.connect(":memory:")) as connection:
+            connection.deserialize(stored)
+            channel = samples.channel_in(Database(connection, "the sample"))
+            machine = Submitter(TRAINER, CHANNEL, Random(0), _CHUNK_BYTES, lambda: release)
+            machine.may_offer = True
+            machine.connected(0.0)
+            actions: list[object] = [*machine.poll(0.0, room=8)]
+            for now, topic, payload in _conversation(data, PUBLISHER.signing_key):
+                machine.receive(now, topic, payload)
+                actions += machine.poll(now, room=8)
+                if job := machine.job:
+                    job.run(channel)
+                    actions += machine.poll(now, room=8)
+            return actions
+
+    def ruling(denial: str = "", **more: Any) -> Ruling:
+        outcome = Outcome(b"ticket", content(4).digest, b"", 3, **{"version": 0, **more})
+        asker = Random(0).randbytes(12)
+        return Ruling(asker, release.id, denial, msgspec.msgpack.encode(outcome))
+
+    offered = run(_parts([ruling()], 0))[-1].payload
+    pull = Pull(TRAINER.name, unpack(Submission, offered[2:-64]).proposal.transfer.id, (0, 9))
+    parts = (
+        [ruling(), pull, ruling(version=7, devices=(("rejected", "it fell", ("robot",)),))],
+        [ruling(problem="no room"), ruling(problem="too large", is_over=True)],
+        [ruling("revoked"), _NEXT_LIST],
+    )
+    return Target(run, [_parts(part, 0) for part in parts])
+
+
 def _report(certificate: bytes) -> Report:
     tag = content(3).digest[:8]
     totals = EpisodeTotals(1, tag, False, 2, 10.0, 1.0, 1)
@@ -216,11 +317,13 @@ def _signed(body: bytes, key: Ed25519PrivateKey) -> bytes:
     return body + key.sign(_CONTEXT + body)
 
 
-def _conversation(data: bytes, key: Ed25519PrivateKey) -> Iterator[tuple[float, str, bytes]]:
+def _conversation(
+    data: bytes, key: Ed25519PrivateKey, party: DeviceIdentity = DEVICE
+) -> Iterator[tuple[float, str, bytes]]:
     now, head = 0.0, b""
     for part in filter(None, data.split(SEPARATOR)[:_MOST_PARTS]):
         now += 1 + part[0] // 2
-        body = _filled(_filled(part[1:], _HEAD, head), _CERTIFICATE, DEVICE.certificate)
+        body = _filled(_filled(part[1:], _HEAD, head), _CERTIFICATE, party.certificate)
         is_head = body[:1] == b"\x01"
         payload = _signed(bytes([WIRE_FORMAT]) + body, PUBLISHER.signing_key if is_head else key)
         if body[:1] == _LIST_KIND:

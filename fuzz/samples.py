@@ -18,12 +18,20 @@ from edge_pulse.catalogue.database import Database
 from edge_pulse.catalogue.report_writer import ReportWriter
 from edge_pulse.codec import TensorSet
 from edge_pulse.disk import Disk
+from edge_pulse.keys.folders import FLEET_FILE, PUBLISHER_KEY_FILE, TRAINERS_FOLDER, record_path
+from edge_pulse.keys.key_files import (
+    KEY_FILE_FORMAT,
+    FleetFile,
+    PublisherKeyFile,
+    TrainerRecordFile,
+    create_key_files,
+)
 from edge_pulse.protocol.actions import Action
 from edge_pulse.protocol.publisher.sender import Sender
 from edge_pulse.protocol.wire import Wire
 from edge_pulse.subscribing.core import SubscriberCore
 from edge_pulse.trust import credentials
-from edge_pulse.trust.credentials import Certificate, Fleet, public_half
+from edge_pulse.trust.credentials import Certificate, Fleet, TrainerCertificate, public_half
 
 CHANNEL = "default"
 MAX_BYTES = 4 * 2**20
@@ -50,6 +58,29 @@ DEVICE = credentials.DeviceIdentity(
         Certificate("robot", public_half(_DEVICE), public_half(_WRAPPING)), FLEET.id, ROOT
     ),
 )
+TRAINER = replace(
+    DEVICE,
+    name="gpu",
+    certificate=credentials.sign_statement(
+        TrainerCertificate("gpu", public_half(_DEVICE), public_half(_WRAPPING)), FLEET.id, ROOT
+    ),
+)
+
+
+def fleet_folder(scratch: Path) -> Path:
+    """It has the fleet's keys, and the trainer's record."""
+    files = {
+        scratch / FLEET_FILE: FleetFile.of(FLEET),
+        scratch / PUBLISHER_KEY_FILE: PublisherKeyFile(
+            KEY_FILE_FORMAT, _SIGNING.private_bytes_raw(), None
+        ),
+        record_path(scratch, TRAINER.name, TRAINERS_FOLDER): TrainerRecordFile(
+            KEY_FILE_FORMAT, TRAINER.certificate, ()
+        ),
+    }
+    if not (scratch / FLEET_FILE).exists():
+        create_key_files(files)
+    return scratch
 
 
 def publisher_wire(fleet: Fleet = FLEET) -> Wire:

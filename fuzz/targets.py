@@ -12,6 +12,8 @@ TARGETS = {
     "receiver": messages.receiver,
     "sender": messages.sender,
     "gatherer": messages.gatherer,
+    "intake": messages.intake,
+    "submitter": messages.submitter,
     "segment": patches.segment,
     "observations": patches.observations,
     "records": stores.records,

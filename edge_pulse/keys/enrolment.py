@@ -1,5 +1,6 @@
 """Makes a fleet, and enrolls its devices and trainers."""
 
+import os
 import secrets
 from collections.abc import Iterable
 from pathlib import Path
@@ -43,6 +44,7 @@ from edge_pulse.keys.key_files import (
     create_key_files,
 )
 from edge_pulse.keys.requests import fingerprint
+from edge_pulse.keys.trainers import refuse_trainer_folder
 from edge_pulse.names import checked_name, some_names
 from edge_pulse.trust import cipher
 from edge_pulse.trust.credentials import (
@@ -58,7 +60,7 @@ from edge_pulse.trust.credentials import (
 
 def init_fleet(folder: Folder, encrypt: bool = False) -> Fleet:
     """Make a fleet's keys in `folder`."""
-    path = path_of(folder)
+    refuse_trainer_folder(path := path_of(folder))
     root, signing = Ed25519PrivateKey.generate(), Ed25519PrivateKey.generate()
     fleet = founded_by(root, public_half(signing), secrets.token_bytes(32) if encrypt else None)
     create_key_files(
@@ -83,6 +85,7 @@ def enroll_device(
     """Make a device's keys in `out_folder`, and record its certificate in the fleet folder."""
     path, out = path_of(fleet_folder), path_of(out_folder)
     name, reason = checked_name("device", name), checked_reason(reason)
+    refuse_trainer_folder(out)
     record = record_path(path, name)
     signing, wrapping = Ed25519PrivateKey.generate(), X25519PrivateKey.generate()
     with changing_trust(path, record.parent, record) as (fleet, _):
@@ -119,8 +122,11 @@ def enroll_trainer(
     path, out = path_of(fleet_folder), path_of(out_folder)
     name, reason = checked_name("trainer", name), checked_reason(reason)
     allowed = tuple(sorted({checked_name("channel", channel) for channel in channels}))
-    if (out / FLEET_FILE).exists():
-        raise EdgePulseError(f"{out} is a fleet folder; give the trainer a folder of its own")
+    others = FLEET_FILE, DEVICE_KEY_FILE, PRIVATE_KEY_FILE
+    if any(os.access(out / file, os.F_OK) for file in others):
+        raise EdgePulseError(
+            f"{out} holds a fleet's or a device's keys; give the trainer a folder of its own"
+        )
     record = record_path(path, name, TRAINERS_FOLDER)
     signing, wrapping = Ed25519PrivateKey.generate(), X25519PrivateKey.generate()
     with changing_trust(path, record.parent, record) as (fleet, _):

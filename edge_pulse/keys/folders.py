@@ -45,10 +45,8 @@ TRAINER_KEY_FILE = "trainer.key"
 DEVICES_FOLDER = "devices"
 TRAINERS_FOLDER = "trainers"
 
-_MAKE_FLEET = "pass a fleet folder, or make one with: edge-pulse init FLEET_DIR"
-_MAKE_DEVICE = (
-    "pass a device folder, or make one with: edge-pulse enroll FLEET_DIR NAME --out DEVICE_DIR"
-)
+_MAKE_FLEET = "fleet", "edge-pulse init FLEET_DIR"
+_MAKE_DEVICE = "device", "edge-pulse enroll FLEET_DIR NAME --out DEVICE_DIR"
 RESTORE = "restore it from a backup of the fleet folder"
 
 
@@ -115,9 +113,9 @@ def load_fleet(folder: Folder) -> Fleet:
 
 def load_keys(path: Path) -> tuple[Fleet, Ed25519PrivateKey]:
     """Return the fleet, and the folder's signing key whether or not that is still trusted."""
-    public = read_key_file(FleetFile, path / FLEET_FILE, _unless_trainers(path, _MAKE_FLEET))
+    public = read_key_file(FleetFile, path / FLEET_FILE, _remedy_for(path, *_MAKE_FLEET))
     file = read_key_file(PublisherKeyFile, path / PUBLISHER_KEY_FILE, RESTORE)
-    if public != read_key_file(FleetFile, path / FLEET_FILE, _MAKE_FLEET):
+    if public != read_key_file(FleetFile, path / FLEET_FILE, RESTORE):
         return load_keys(path)  # trust changed between the two reads
     try:
         fleet = _fleet_of(public, file.content_key)
@@ -179,7 +177,7 @@ def load_device(folder: Folder) -> DeviceIdentity:
     if os.access(path.with_name(PRIVATE_KEY_FILE), os.F_OK) and not path.exists():
         path, keys = path.with_name(ENROLMENT_FILE), _own_keys(path.parent)
     else:
-        keys = read_key_file(DeviceKeyFile, path, _unless_trainers(path.parent, _MAKE_DEVICE))
+        keys = read_key_file(DeviceKeyFile, path, _remedy_for(path.parent, *_MAKE_DEVICE))
     return identity_in(keys, Certificate, path, "enroll the device again")
 
 
@@ -198,9 +196,10 @@ def identity_in(
     return DeviceIdentity(fleet, device.name, signing, wrapping, keys.certificate)
 
 
-def _unless_trainers(folder: Path, remedy: str) -> str:
-    is_trainers = os.access(folder / TRAINER_KEY_FILE, os.F_OK)
-    return "this is a trainer's folder, which can only publish; " * is_trainers + remedy
+def _remedy_for(folder: Path, kind: str, command: str) -> str:
+    if os.access(folder / TRAINER_KEY_FILE, os.F_OK):
+        return f"this is a trainer's folder, which can only publish; pass a {kind} folder"
+    return f"pass a {kind} folder, or make one with: {command}"
 
 
 def _fleet_of(public: FleetFile, content_key: bytes | None) -> Fleet:

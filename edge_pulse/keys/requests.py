@@ -22,6 +22,7 @@ from edge_pulse.keys.key_files import (
     read_key_file,
     replace_file,
 )
+from edge_pulse.keys.trainers import refuse_trainer_folder
 from edge_pulse.trust.credentials import is_signed_by, public_half
 
 REQUEST_FILE = "request.json"
@@ -35,7 +36,7 @@ def fingerprint(file: RequestFile | EnrolmentFile) -> str:
 
 def make_request(device_folder: Folder) -> RequestFile:
     """Make a private key in the folder unless it has one, and write the public request there."""
-    folder = path_of(device_folder)
+    refuse_trainer_folder(folder := path_of(device_folder))
     if (folder / DEVICE_KEY_FILE).exists():
         raise EdgePulseError(f"{folder} already holds an enrolled device; choose another folder")
     path = folder / PRIVATE_KEY_FILE

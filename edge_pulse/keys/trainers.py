@@ -1,5 +1,6 @@
 """The credentials of trainers, which submit releases from other machines and sign none."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,7 +37,14 @@ class EnrolledTrainer:
 
 
 def is_trainer_folder(folder: Path) -> bool:
-    return (folder / TRAINER_KEY_FILE).exists() and not (folder / FLEET_FILE).exists()
+    """Never raises, so that whatever opens the folder next can say what is wrong with it."""
+    return os.access(folder / TRAINER_KEY_FILE, os.F_OK) and not (folder / FLEET_FILE).exists()
+
+
+def refuse_trainer_folder(folder: Path) -> None:
+    """Other keys there would go to the trainer's machine, or take the trainer's to a robot."""
+    if is_trainer_folder(folder):
+        raise EdgePulseError(f"{folder} is a trainer's folder; choose another")
 
 
 def load_trainer(folder: Path, channel: str) -> DeviceIdentity:

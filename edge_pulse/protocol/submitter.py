@@ -1,7 +1,7 @@
 """A trainer's side of submitting: it offers its newest release, and follows what becomes of it.
 
-It finishes a transfer that the publisher has begun, and then skips to the newest release. So some
-release always gets through, however slow the link is.
+It finishes a transfer that the publisher has begun, and then skips to the newest release. So a
+release gets through even if training is faster than the link.
 """
 
 import logging
@@ -36,6 +36,7 @@ NO_ANSWER = (
     "the fleet does not answer; run edge-pulse serve (0.2 or later) for this channel where the "
     "fleet folder is, and check that the broker's ACL has this trainer"
 )
+_TOO_OLD = "the fleet cannot read it; upgrade edge-pulse there"
 _ASK_S = 2.0
 _MOST_SILENCE_S = 8.0
 _HASHED_BYTES = 2**20
@@ -121,9 +122,9 @@ class Submitter:
         self.questions: list[Question] = []
         self.job: Encoding | None = None
         self.settled = 0  # the highest of the trainer's releases that was released, or refused
-        self.denial = self.trouble = ""
+        self.denial = self._fleet_trouble = self._own_trouble = ""
         self.heard_at = -inf
-        self._found = newest()  # an earlier process has most likely sent it
+        self.found = newest()  # an earlier process has most likely sent it
         self._terms: Outcome | None = None
         self._offer: _Offer | None = None
         self._asked: OrderedDict[bytes, Stored] = OrderedDict()
@@ -149,6 +150,8 @@ class Submitter:
             self._offer.pulled.clear()
 
     def receive(self, now: float, topic: str, payload: bytes) -> None:
+        if not payload:
+            return  # someone cleared a retained message
         try:
             kind, keys = kind_of(payload), self.wire.fleet
             if kind is TrustList:
@@ -195,6 +198,11 @@ class Submitter:
         return bool(self._offer and self._offer.pulled)
 
     @property
+    def trouble(self) -> str:
+        """What holds a release up for now, here or at the fleet."""
+        return self._own_trouble or self._fleet_trouble
+
+    @property
     def owed(self) -> Stored | None:
         """The newest release, unless it is settled."""
         newest = self._newest()
@@ -202,12 +210,12 @@ class Submitter:
 
     def _prepare(self, now: float) -> None:
         if (job := self.job) and job.is_done:
-            self.job = None
+            self.job, self._own_trouble = None, ""
             if job.result and job.release.number > self.settled:
                 self._offer, self._ask_at = _Offer(job.release, *job.result), -inf
             elif not job.result and job.release == self.owed:
                 self._encode_at = now + _MOST_SILENCE_S
-                self.trouble = job.error or "the fleet cannot read it; upgrade edge-pulse there"
+                self._own_trouble = job.error or _TOO_OLD
         is_free = self.may_offer and not (self._offer or self.job) and now >= self._encode_at
         if is_free and self._terms and self._is_online and (owed := self.owed):
             self.job = Encoding(owed, self._terms, self._chunk_bytes)
@@ -258,12 +266,12 @@ class Submitter:
                 question.problem = f"it was skipped, for submission {self.settled}"
         if (outcome.version or outcome.is_over) and release.number > self.settled:
             self._settle(release, outcome)
-        self.trouble = "" if outcome.version or outcome.is_over else outcome.problem
+        self._fleet_trouble = "" if outcome.version or outcome.is_over else outcome.problem
         self._take_terms(outcome)
 
     def _settle(self, release: Stored, outcome: Outcome) -> None:
-        is_news = self._offer is not None or release != self._found
-        self.settled = release.number
+        is_news = self._offer is not None or release != self.found
+        self.settled, self._own_trouble = release.number, ""
         if self._offer and self._offer.release.number <= release.number:
             self._offer = None
         self._ask_again()

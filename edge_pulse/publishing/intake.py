@@ -49,8 +49,10 @@ _TICKET_S = 60.0  # from its last use
 _KEEP_CHUNKS_S = 3600.0
 _TURN_S = 10.0  # of silence, before another copy of a trainer's folder gets its turn
 _WAIT_S = 30.0  # since the trainer last asked
+_CROWDED_WAIT_S = 5.0  # the same, if another wait needs its place
 _RETRY_S = 30.0
 _MOST_PROBLEM_CHARS = 1000
+_NO_PLACE = f"the fleet follows at most {MAX_WAITS} waits of a trainer at once; wait again later"
 
 
 class Core(Protocol):
@@ -193,8 +195,8 @@ class Intake:
         try:
             fleet, channel = self._identity.fleet, self._channel.name
             return denial_of(self._folder, fleet, trainer.certificate, channel)
-        except StoreError:
-            return "its record in the fleet folder is damaged; restore that from a backup"
+        except (StoreError, OSError):
+            return "serve cannot read its record; run edge-pulse doctor where the fleet folder is"
 
     def _on_submission(self, now: float, trainer: _Trainer, submission: Submission) -> None:
         wire, denial = trainer.wire, self._denial(trainer)
@@ -211,7 +213,7 @@ class Intake:
             return
         released = self._channel.versions.submitted(trainer.certificate.name, submission.id)
         if released and submission.until != "released":
-            if submission.asker not in trainer.waits and len(trainer.waits) < MAX_WAITS:
+            if submission.asker not in trainer.waits and self._makes_place(now, trainer):
                 wait = self._core.begin_wait(now, *released, submission.until)
                 trainer.waits[submission.asker] = _Wait(submission, wait, now)
             if asked := trainer.waits.get(submission.asker):
@@ -221,6 +223,14 @@ class Intake:
         if proposal and is_open and proposal.ticket == self._ticket(now, trainer):
             self._on_proposal(now, trainer, submission, proposal)
         self._rule(now, trainer, submission)
+
+    def _makes_place(self, now: float, trainer: _Trainer) -> bool:
+        """A wait that is over is kept only in case its ruling was lost."""
+        for asker, asked in list(trainer.waits.items()):
+            is_spare = asked.result is not None or now > asked.asked_at + _CROWDED_WAIT_S
+            if is_spare and len(trainer.waits) >= MAX_WAITS:
+                self._end(trainer.waits.pop(asker))
+        return len(trainer.waits) < MAX_WAITS
 
     def _on_proposal(
         self, now: float, trainer: _Trainer, submission: Submission, proposal: Proposal
@@ -249,12 +259,12 @@ class Intake:
             trainer.fetching.window.start(trainer.chunks)
 
     def _on_piece(self, now: float, trainer: _Trainer, piece: TrainerPiece) -> None:
+        """On a slow link it may outlast the ticket. It is kept, but only a new one releases it."""
         chunks, fetching = trainer.chunks, trainer.fetching
-        is_wanted = (
-            chunks and piece.transfer == chunks.transfer and piece.index not in chunks.chunks
-        )
-        if chunks and fetching and is_wanted:
-            chunks.add(piece.index, trainer.wire.readable(piece).data)
+        if not chunks or piece.transfer != chunks.transfer or piece.index in chunks.chunks:
+            return
+        chunks.add(piece.index, trainer.wire.readable(piece).data)
+        if fetching:
             fetching.window.arrived(now, piece.index)
             fetching.moved_at, trainer.ticket_until = now, now + _TICKET_S
 
@@ -278,8 +288,9 @@ class Intake:
             if is_abandoned:
                 del trainer.waits[asker]
             if asked.result is None and (is_abandoned or asked.wait.is_over):
-                asked.result = self._core.end_wait(asked.wait)
-                self._rule(now, trainer, asked.submission)
+                self._end(asked)
+                if not is_abandoned:
+                    self._rule(now, trainer, asked.submission)
 
     def _on_admission(self, now: float, trainer: _Trainer, admission: Admission) -> None:
         error, name = admission.error, trainer.certificate.name
@@ -321,21 +332,24 @@ class Intake:
     def _rule(self, now: float, trainer: _Trainer, submission: Submission) -> None:
         released = self._channel.versions.submitted(trainer.certificate.name, submission.id)
         chunks, asked = trainer.chunks, trainer.waits.get(submission.asker)
+        is_troubled = now < trainer.trouble[0]  # then the trainer had better skip to its newest
         outcome = Outcome(
             self._ticket(now, trainer),
             self._base_for(trainer),
-            chunks.transfer.id if chunks and chunks.chunks else b"",
+            chunks.transfer.id if chunks and chunks.chunks and not is_troubled else b"",
             NEWEST_FORMAT,
             released.origin if released else 0,
         )
         if asked:
             delivery = asked.result or asked.wait.call.delivery
             outcome = _with_delivery(outcome, delivery, is_over=asked.result is not None)
+        elif released and submission.until != "released":
+            outcome = replace(outcome, problem=_NO_PLACE)
         elif released:
-            outcome = replace(outcome, is_over=submission.until == "released")
+            outcome = replace(outcome, is_over=True)
         elif submission.id == trainer.refused[0]:
             outcome = replace(outcome, problem=trainer.refused[1], is_over=True)
-        elif now < trainer.trouble[0]:
+        elif is_troubled:
             outcome = replace(outcome, problem=trainer.trouble[1])
         sealed = trainer.wire.encrypted(msgspec.msgpack.encode(outcome))
         self._send(trainer, Ruling(submission.asker, submission.id, "", sealed))
@@ -346,8 +360,11 @@ class Intake:
 
     def _forget(self, trainer: _Trainer) -> None:
         for asked in trainer.waits.values():
-            if asked.result is None:
-                self._core.end_wait(asked.wait)
+            self._end(asked)
+
+    def _end(self, asked: _Wait) -> None:
+        if asked.result is None:
+            asked.result = self._core.end_wait(asked.wait)
 
 
 def _with_delivery(outcome: Outcome, delivery: Delivery, is_over: bool) -> Outcome:

@@ -17,6 +17,7 @@ from edge_pulse.keys.trainers import load_trainer, save_trust
 from edge_pulse.protocol.actions import Action, Notice
 from edge_pulse.protocol.publisher.plan import Entry
 from edge_pulse.protocol.publisher.roll_call import Delivery
+from edge_pulse.protocol.reports import tag_of
 from edge_pulse.protocol.submissions import Until
 from edge_pulse.protocol.submitter import NO_ANSWER, Encoding, Question, Stored, Submitter
 from edge_pulse.publishing.base_core import POLL_S, BaseCore, hashed_copy
@@ -73,7 +74,7 @@ class TrainerCore(BaseCore):
         return self._is_patient
 
     def begin_wait(self, now: float, version: int, digest: bytes, until: Until) -> Question:
-        if (release := _stored(self._own, version)) is None:
+        if (release := _stored(self._own, version, digest)) is None:
             raise EdgePulseError(f"this folder has no submission {version}; pass its own Receipt")
         return self._submitter.follow(release, until)
 
@@ -86,6 +87,8 @@ class TrainerCore(BaseCore):
             return Delivery(0, {}, {}, problem or refusal or self._why_unsent())
         states = {name: state for state, _, names in outcome.devices for name in names}
         reasons = {name: why for _, why, names in outcome.devices for name in names if why}
+        if not (problem or outcome.is_over) and self._is_silent:  # so the states are stale
+            problem = self._link_problem or NO_ANSWER
         return Delivery(outcome.version, states, reasons, problem or outcome.problem or None)
 
     def abandon_waits(self, problem: str) -> None:
@@ -110,40 +113,58 @@ class TrainerCore(BaseCore):
 
     def leave(self, now: float, is_flushed: bool) -> bool:
         """Nobody else may ever send what this machine has, so it stays until the fleet has it."""
-        self._is_patient = now < self._patience_until
-        return self._submitter.settled >= self._added or bool(self._submitter.denial)
+        self.serve(now)
+        self._is_patient = self._is_sure and now < self._patience_until
+        is_futile = bool(self._submitter.denial) or (self._is_silent and not self._is_patient)
+        return self._submitter.settled >= self._due or is_futile
 
     def give_up(self) -> list[Notice]:
-        if self._submitter.settled >= self._added:
+        if self._submitter.settled >= (due := self._due) or not self._is_sure:
             return []
-        message = (
-            f"submission {self._added} has not reached the fleet: {self._why_unsent()}. It is kept "
-            f"in {self._folder}, and the next Publisher there sends it"
-        )
-        return [Notice("unsent", message, logging.ERROR, {"version": self._added})]
+        message = f"submission {due} has not reached the fleet: {self._why_unsent()}"
+        if not self._submitter.denial:
+            message += f". It is kept in {self._folder}, and the next Publisher there sends it"
+        return [Notice("unsent", message, logging.ERROR, {"version": due})]
+
+    @property
+    def _due(self) -> int:
+        """The last release of this process, or else one that an earlier process may have left."""
+        found = self._submitter.found if self._submitter.may_offer else None
+        return self._added or (found.number if found else 0)
+
+    @property
+    def _is_sure(self) -> bool:
+        """Only the fleet can tell whether it has an earlier process's release."""
+        submitter = self._submitter
+        return self._added > 0 or (submitter.heard_at > -inf and not submitter.denial)
+
+    @property
+    def _is_silent(self) -> bool:
+        return self._now > max(self._submitter.heard_at, self._idle_at) + _WORRY_S
 
     def _newest(self) -> Stored | None:
         newest = self._served.plan().channel
-        return _stored(self._served, newest.version) if newest else None
+        return _stored(self._served, newest.version, newest.digest) if newest else None
 
     def _why_unsent(self) -> str:
         submitter = self._submitter
-        is_silent = self._now > submitter.heard_at + _WORRY_S
+        is_silent = self._is_silent or submitter.heard_at == -inf
         late = NO_ANSWER if is_silent else submitter.trouble or "it is still on its way"
         return submitter.denial or self._link_problem or late
 
     def _warn(self, now: float) -> list[Notice]:
         submitter = self._submitter
         if not (owed := submitter.owed):
-            self._idle_at = now
+            if all(question.is_over for question in list(submitter.questions)):
+                self._idle_at = now
             return []
-        is_silent = now > max(submitter.heard_at, self._idle_at) + _WORRY_S
-        if not (is_silent or submitter.denial or submitter.trouble):
+        if not (self._is_silent or submitter.denial or submitter.trouble):
             return []
         if (why := self._why_unsent()) == self._warned[1] and now < self._warned[0] + _WARN_EVERY_S:
             return []
         self._warned = now, why
-        message = f"submission {owed.number} is waiting: {why}"
+        verb = "may be" if owed == submitter.found else "is"
+        message = f"submission {owed.number} {verb} waiting: {why}"
         return [Notice("submission_waiting", message, fields={"submission": owed.number})]
 
     def _save_trust(self) -> list[Notice]:
@@ -156,8 +177,9 @@ class TrainerCore(BaseCore):
         return []
 
 
-def _stored(channel: Channel, version: int) -> Stored | None:
+def _stored(channel: Channel, version: int, digest: bytes) -> Stored | None:
     for publication in channel.versions.publications([version]):
-        named = f"{version} {publication.at!r} ".encode() + publication.tag
-        return Stored(version, blake3(named).digest(12))
+        if publication.tag == tag_of(digest):
+            named = f"{version} {publication.at!r} ".encode() + publication.tag
+            return Stored(version, blake3(named).digest(12))
     return None

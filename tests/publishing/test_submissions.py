@@ -12,6 +12,7 @@ from edge_pulse import EdgePulseError
 from edge_pulse.bundle.release import pack, unpack
 from edge_pulse.catalogue.catalogue import Catalogue
 from edge_pulse.catalogue.channel import Channel
+from edge_pulse.catalogue.releases import Releases
 from edge_pulse.keys.enrolment import enroll_device, enroll_trainer, init_fleet
 from edge_pulse.keys.folders import load_device, load_fleet
 from edge_pulse.keys.key_files import TrainerKeyFile, read_key_file, replace_key_file
@@ -23,8 +24,9 @@ from edge_pulse.protocol.publisher.roll_call import Delivery
 from edge_pulse.protocol.submissions import MAX_OUTCOME_BYTES, Outcome, TrainerPiece
 from edge_pulse.protocol.wire import Wire, claims_to_be
 from edge_pulse.publishing.core import PublisherCore
-from edge_pulse.publishing.intake import _with_delivery
+from edge_pulse.publishing.intake import MAX_WAITS, _with_delivery
 from edge_pulse.publishing.trainer_core import TrainerCore
+from fuzz.targets import TARGETS
 
 SIZE = 40_000
 
@@ -268,6 +270,17 @@ def test_a_revoked_trainer_cannot_submit_or_finish_and_is_told(world):
     assert world.steps == []
 
 
+def test_a_revoked_trainer_is_told_nothing_untrue_of_its_releases(world):
+    outcome_of(world, first := world.start_trainer(), publish(first, 1))
+    world.stop(first)
+    revoke_device(world.fleet, "gpu")
+    trainer = world.start_trainer()
+    world.run(5)
+    assert "1 may be waiting" in world.said("submission_waiting")[0] and not trainer.give_up()
+    publish(trainer, 2)
+    assert "sends it" not in trainer.give_up()[0].message
+
+
 def test_a_revocation_stops_a_release_that_has_arrived_whole(world):
     publish(world.start_trainer(), 1)
     run = world.server.run
@@ -336,6 +349,146 @@ def test_a_full_disk_at_the_fleet_only_delays_a_release(world, monkeypatch):
         assert "lacks room" in outcome_of(world, trainer, publish(trainer, 1)).problem
     world.run(60)
     assert world.steps == [1] and "lacks room" in world.said("submission_waiting")[0]
+
+
+def test_a_release_that_the_fleet_has_no_memory_for_holds_up_no_later_one(world, monkeypatch):
+    patched = Releases.patched
+
+    def only_small(self, base, transfer, max_bytes):
+        if len(transfer) > SIZE:
+            raise MemoryError
+        return patched(self, base, transfer, max_bytes)
+
+    monkeypatch.setattr(Releases, "patched", only_small)
+    trainer = world.start_trainer()
+    assert "memory" in outcome_of(world, trainer, publish(trainer, 1)).problem
+    trainer.add(pack({"step": np.array([7])}, {}, {}))
+    world.run(120)
+    assert world.steps == [7]
+
+
+def test_chunks_that_outlast_their_ticket_on_the_way_still_count(world):
+    trainer, perform, queue = world.start_trainer(), world._perform, [0.0]
+
+    def slowly(action):
+        """A chunk takes 70 s, and all else waits behind it."""
+        if isinstance(action, Publish) and "/from/" in action.topic:
+            takes_s = 70 if claims_to_be(TrainerPiece, action.payload) else 0
+            queue.append(max(queue[-1], world.now) + takes_s)
+            world.flying.append((queue[-1], action))
+        else:
+            perform(action)
+
+    world._perform = slowly
+    trainer.add(pack({"step": np.array([7])}, {}, {}))
+    world.run(1500, until=lambda: world.said("submission_released"))
+    assert world.steps == [7]
+
+
+def test_a_trainer_may_wait_for_each_of_many_releases(world):
+    trainer = world.start_trainer()
+    for step in range(1, MAX_WAITS + 3):
+        entry = publish(trainer, step)
+        question = trainer.begin_wait(world.now, entry.version, entry.digest, "stored")
+        world.run(8, until=lambda question=question: question.is_over)
+        assert question.is_over and trainer.end_wait(question).version == step
+
+
+@pytest.fixture
+def awaited(world, monkeypatch):
+    """Starts a wait for a released submission, which the robots never end."""
+    monkeypatch.setattr("edge_pulse.protocol.publisher.roll_call.RollCall.is_over", False)
+    trainer = world.start_trainer()
+    outcome_of(world, trainer, entry := publish(trainer, 1))
+    return lambda: trainer.begin_wait(world.now, entry.version, entry.digest, "stored")
+
+
+def test_a_wait_too_many_says_so_and_gets_the_place_of_one_that_was_given_up(world, awaited):
+    (trainer,), first = world.trainers, [awaited() for _ in range(MAX_WAITS)]
+    extra = awaited()
+    world.run(10)
+    assert "at most 4 waits" in trainer.end_wait(extra).problem
+    assert trainer.end_wait(first[0]).problem is None
+    later = awaited()
+    world.run(10)
+    assert trainer.end_wait(later).problem is None and len(world.server.waits) == MAX_WAITS
+
+
+def test_a_wait_says_so_if_the_fleet_has_fallen_silent(world, awaited):
+    question = awaited()
+    world.run(5)
+    world.loss = 1
+    world.run(30)
+    delivery = world.trainers[0].end_wait(question)
+    assert delivery.version == 1 and "does not answer" in delivery.problem
+
+
+def test_a_fleet_that_was_not_asked_is_not_called_silent(world):
+    trainer = world.start_trainer()
+    outcome_of(world, trainer, publish(trainer, 1))
+    world.run(60)
+    entry = publish(trainer, 2)
+    question = trainer.begin_wait(world.now, entry.version, entry.digest, "released")
+    assert trainer.end_wait(question).problem == "it is still on its way"
+    with pytest.raises(EdgePulseError, match="its own Receipt"):
+        trainer.begin_wait(world.now, entry.version, bytes(32), "released")
+
+
+def test_a_trainer_that_cannot_encode_says_why(world, monkeypatch):
+    def no_memory(*_):
+        raise MemoryError
+
+    trainer = world.start_trainer()
+    monkeypatch.setattr(Releases, "route", no_memory)
+    entry = publish(trainer, 1)
+    for _ in range(3):
+        assert "memory" in outcome_of(world, trainer, entry).problem
+    monkeypatch.undo()
+    assert outcome_of(world, trainer, entry).version == 1
+
+
+def leaves_within(world, trainer, seconds, patience_s=600):
+    """As `Publisher.close` does it."""
+    trainer.begin_leaving(start := world.now, patience_s)
+
+    def is_over():
+        has_left = trainer.leave(world.now, True)
+        return has_left or (world.now >= trainer.give_up_at and not trainer.is_patient)
+
+    world.run(seconds + 1, until=is_over)
+    return world.now < start + seconds
+
+
+def test_closing_sends_what_an_earlier_process_left_but_waits_for_no_silent_fleet(world):
+    publish(first := world.start_trainer(), 1)
+    world.stop(first)
+    world.loss = 1
+    second = world.start_trainer()
+    assert leaves_within(world, second, 11) and not second.give_up()
+    world.stop(second)
+    world.loss = 0.3
+    assert leaves_within(world, world.start_trainer(), 300) and world.steps == [1]
+
+
+def test_an_interrupted_trainer_does_not_linger_for_a_fleet_that_has_long_been_silent(world):
+    world.loss = 1
+    publish(trainer := world.start_trainer(), 1)
+    assert not leaves_within(world, trainer, 20)
+    assert leaves_within(world, trainer, 1, patience_s=0)
+    assert "does not answer" in trainer.give_up()[0].message
+
+
+@pytest.mark.parametrize(
+    ("name", "events"),
+    [
+        ("intake", [["submission_released"], ["submission_refused"], []]),
+        ("submitter", [["released"], ["submission_refused"], ["trust_changed"]]),
+    ],
+)
+def test_the_fuzzers_seeds_get_past_the_signatures(name, events, tmp_path):
+    target = TARGETS[name](tmp_path)
+    results = map(target.run, target.seeds)
+    assert [[a.event for a in each if isinstance(a, Notice)] for each in results] == events
 
 
 def test_a_large_fleets_delivery_fits_a_message_and_hides_no_state():

@@ -11,6 +11,7 @@ from edge_pulse import Broker, EdgePulseError, Publisher, Subscriber
 from edge_pulse.cli.main import main
 from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse.keys.folders import load_publisher
+from edge_pulse.keys.rotation import rotate_keys
 from edge_pulse.keys.trainers import load_trainer
 from edge_pulse.protocol.messages import Transfer
 from edge_pulse.protocol.submissions import Outcome, Proposal, Ruling, Submission, TrainerPiece
@@ -157,6 +158,55 @@ def test_what_needs_the_fleet_folder_says_so(trainer, no_broker, checkpoint, fle
     assert "gpu é" not in cli("status", "--fleet", fleet)
 
 
+def test_a_trainers_folder_holds_no_other_keys(fleet, trainer, enroll, cli):
+    assert "trainer's folder" in cli("init", trainer, status=1)
+    assert "trainer's folder" in cli("enroll", fleet, "arm", "--out", trainer, status=1)
+    assert "device's" in cli("enroll", fleet, "x", "--trainer", "--out", enroll("leg"), status=1)
+    assert "trainer's folder" in cli("keygen", trainer, status=1)
+    assert "edge-pulse init" not in cli("status", "--fleet", trainer, status=1)
+    assert [path.name for path in trainer.iterdir()] == ["trainer.key"]
+
+
+def test_a_folder_that_cannot_be_looked_into_gives_a_clear_error(tmp_path, no_broker):
+    with pytest.raises(EdgePulseError):
+        Publisher(tmp_path / ("x" * 300), no_broker)
+
+
+def test_doctor_asks_the_fleet_and_submits_nothing(
+    fleet, mosquitto, trainer, cli, monkeypatch, caplog
+):
+    doctor = "doctor", "--fleet", trainer, "--broker", mosquitto.url
+    with monkeypatch.context() as patch:
+        patch.setattr("edge_pulse.cli.doctor.trainer.ANSWER_S", 0.2)
+        assert "FAIL fleet        the fleet does not answer" in cli(*doctor, status=1)
+    rotate_keys(fleet)
+    before = (trainer / "trainer.key").read_bytes()
+    with Publisher(fleet, mosquitto.url) as served:
+        out = cli(*doctor)
+        assert "is trainer 'gpu é'" in out and "takes this trainer's releases" in out
+        assert "takes our largest message" in out
+        (record,) = (fleet / "trainers").iterdir()
+        whole = record.read_bytes()
+        record.write_text("{")
+        assert "cannot read its record" in cli(*doctor, status=1)
+        assert f"{record} is damaged" in cli(*doctor[:2], fleet, *doctor[3:], status=1)
+        record.write_bytes(whole)
+        cli("revoke", fleet, "gpu é")
+        assert "FAIL fleet        this trainer is revoked" in cli(*doctor, status=1)
+        assert served.latest is None and not events_in(caplog, "dropped")
+    assert [path.read_bytes() for path in trainer.iterdir()] == [before]
+
+
+def test_doctor_finds_a_broker_that_refuses_a_trainers_chunks(
+    mosquitto_binary, fleet, trainer, cli
+):
+    with LocalBroker("mosquitto", "allow_anonymous true\nmax_packet_size 9000") as broker:
+        doctor = "doctor", "--fleet", trainer, "--broker", broker.url
+        with Publisher(fleet, broker.url):
+            assert "FAIL packet size" in cli(*doctor, status=1)
+            cli(*doctor, "--chunk-bytes", 8192)
+
+
 def test_the_acl_keeps_a_trainer_to_its_own_topics(mosquitto_binary, fleet, tmp_path, cli):
     out, folder = tmp_path / "broker", tmp_path / "gpu"
     cli("enroll", fleet, "gpu", "--trainer", "--channels", "legs", "--out", folder)
@@ -176,6 +226,12 @@ def test_the_acl_keeps_a_trainer_to_its_own_topics(mosquitto_binary, fleet, tmp_
         Publisher(folder, login("gpu"), "legs") as publisher,
     ):
         assert publisher.version_of(publisher.publish(model(100)), 60) == 1
+        password = out / "logins/gpu.password"
+        doctor = "doctor", "--fleet", folder, "--broker", broker.url, "--password-file", password
+        cli(*doctor, "--username", "gpu", "--channel", "legs")
+        assert "may not publish" in cli(*doctor, "--username", "gpu", status=1)
+        cloud = "--username", "@cloud", "--password-file", out / "logins/@cloud.password"
+        assert "the trainer cannot" in cli(*doctor, *cloud, "--channel", "legs", status=1)
         assert "can publish no more" in cli("revoke", fleet, "gpu")
         with pytest.raises(EdgePulseError, match="is revoked"):
             publisher.version_of(publisher.publish(model(100, seed=1)), 60)

@@ -36,6 +36,7 @@ from edge_pulse.codec import moves, native
 from edge_pulse.errors import EdgePulseError
 from edge_pulse.events import printable
 from edge_pulse.keys.folders import path_of
+from edge_pulse.keys.trainers import is_trainer_folder
 from edge_pulse.mqtt.broker import Endpoint, endpoints_of
 from edge_pulse.names import checked_name, escaped
 from edge_pulse.protocol.topics import Topics, topic_level
@@ -47,7 +48,7 @@ _LABELS = {"ok": "ok", "unknown": "?", "warning": "WARN", "failure": "FAIL"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--fleet", type=Path, metavar="FLEET_DIR", help="check as a publisher of this fleet")
+    add("--fleet", type=Path, metavar="FLEET_DIR", help="check as this publisher or trainer")
     add("--identity", type=Path, metavar="DEVICE_DIR", help="check as this device")
     add("--json", action="store_true", help="print one JSON object a line")
     add_chunk_argument(parser)
@@ -61,6 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not (args.fleet or args.identity):
         raise EdgePulseError("there is nothing to check; give --fleet, --identity or both")
+    if args.fleet and args.identity and is_trainer_folder(path_of(args.fleet)):
+        raise EdgePulseError("a trainer and a device never talk; check each in a run of its own")
     if (args.device_username or args.device_password_file) and not (args.fleet and args.identity):
         raise EdgePulseError("a second login needs both --fleet and --identity; give both")
     counts: Counter[str] = Counter()
@@ -85,12 +88,15 @@ def run(args: argparse.Namespace) -> int:
 
 def _findings(args: argparse.Namespace) -> Iterator[Finding]:
     yield _check_codec()
-    findings, publisher, device = check_keys(args.fleet, args.identity)
-    yield from findings
     secret_files = [args.password_file, args.device_password_file, args.key_file]
     if args.config and args.config.is_file() and _holds_password(read_config(args.config)):
         secret_files.append(args.config)
     yield from check_private(path for path in secret_files if path)
+    if args.fleet and is_trainer_folder(path_of(args.fleet)):
+        yield from _check_trainer(args)
+        return
+    findings, publisher, device = check_keys(args.fleet, args.identity)
+    yield from findings
     forks = ForkCheck(path_of(args.fleet), publisher) if publisher else None
     try:
         channel = checked_name("channel", args.channel)
@@ -107,6 +113,17 @@ def _findings(args: argparse.Namespace) -> Iterator[Finding]:
     except EdgePulseError as error:
         yield failure_of("broker", error)
     yield from forks.findings() if forks else ()
+
+
+def _check_trainer(args: argparse.Namespace) -> Iterator[Finding]:
+    from edge_pulse.cli.doctor.trainer import check_trainer  # a device loads no publishing code
+
+    try:
+        channel, endpoints = checked_name("channel", args.channel), endpoints_of(broker_from(args))
+    except EdgePulseError as error:
+        yield failure_of("broker", error)
+    else:
+        yield from check_trainer(args.fleet, channel, endpoints, args.cert_file, args.chunk_bytes)
 
 
 def _check_codec() -> Finding:

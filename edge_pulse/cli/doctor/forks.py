@@ -1,6 +1,6 @@
 """Checks that devices hold the fleet folder's own trust list, and not one of a lost history."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -8,7 +8,7 @@ from random import SystemRandom
 
 from edge_pulse.cli.doctor.findings import Finding
 from edge_pulse.cli.doctor.keys import failure_of
-from edge_pulse.cli.doctor.probe import Probe
+from edge_pulse.cli.doctor.probe import Listener
 from edge_pulse.errors import MessageError, OtherKeysError, StoreError
 from edge_pulse.keys.folders import enrolled_names
 from edge_pulse.keys.forks import describe_fork, recorded_forks
@@ -22,18 +22,6 @@ from edge_pulse.trust.forks import Fork, fork_of
 _MOST_ASKED = 32
 _ANSWER_S = 2.5  # a device answers once in 2 s, so one that a publisher has just asked is silent
 _ROUNDS = 2
-
-
-class _Listener(Probe):
-    def __init__(self, endpoint: Endpoint, hear: Callable[[str, bytes], None]) -> None:
-        super().__init__(endpoint)
-        self._hear = hear
-
-    def listen_until(self, is_done: Callable[[], bool], timeout_s: float) -> None:
-        self._work_until(is_done, timeout_s)
-
-    def _received(self, topic: str, payload: bytes) -> None:
-        self._hear(topic, payload)
 
 
 class ForkCheck:
@@ -59,7 +47,7 @@ class ForkCheck:
         topics, names = Topics(self._fleet.id, channel), enrolled_names(self._folder)
         asked = SystemRandom().sample(names, min(len(names), _MOST_ASKED))
         wire = Wire(self._fleet, channel, self._publisher.signing_key, SystemRandom())
-        with closing(_Listener(endpoint, partial(self._hear, wire, topics))) as probe:
+        with closing(Listener(endpoint, partial(self._hear, wire, topics))) as probe:
             if probe.log_in().status == "failure":
                 return
             probe.subscribe(topics.head)

@@ -194,6 +194,20 @@ class Probe:
                 (self._heard if payload else self._heard_empty).add(topic_filter)
 
 
+class Listener(Probe):
+    """Hands on each message that it gets."""
+
+    def __init__(self, endpoint: Endpoint, hear: Callable[[str, bytes], None]) -> None:
+        super().__init__(endpoint)
+        self._hear = hear
+
+    def listen_until(self, is_done: Callable[[], bool], timeout_s: float) -> None:
+        self._work_until(is_done, timeout_s)
+
+    def _received(self, topic: str, payload: bytes) -> None:
+        self._hear(topic, payload)
+
+
 def check_limits(limits: Limits) -> Iterator[Finding]:
     numbers = (
         ("Receive Maximum {:,}", limits.receive_maximum),
