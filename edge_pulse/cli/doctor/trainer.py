@@ -31,7 +31,7 @@ _ACL = "where the fleet folder is, run edge-pulse mosquitto again; use the train
 def check_trainer(
     folder: Path,
     channel: str,
-    endpoints: list[Endpoint],
+    endpoints: tuple[Endpoint, ...],
     cert_file: Path | None,
     chunk_bytes: int,
 ) -> Iterator[Finding]:
