@@ -23,6 +23,7 @@ from edge_pulse.protocol.publisher.plan import Entry
 from edge_pulse.protocol.publisher.roll_call import Delivery
 from edge_pulse.protocol.submissions import Until
 from edge_pulse.protocol.topics import Topics
+from edge_pulse.publishing.admission import Admission
 from edge_pulse.publishing.base_core import LINGER_S, POLL_S, BaseCore, Work, hashed_copy
 from edge_pulse.publishing.delivery import DeliveryWait
 from edge_pulse.publishing.fleet_format import fleet_format
@@ -59,6 +60,7 @@ class PublisherCore(BaseCore):
         super().__init__(now, folder, channel, wall_clock, holder, retention, open_database)
         self._rng, self._chunk_bytes, self._max_release_bytes = rng, chunk_bytes, max_release_bytes
         self.service: Service | None = None
+        self._ran_admission = False
         self.waits: list[DeliveryWait] = []
         self.deliveries_at_close: list[Delivery] = []
         self._closing_wait: DeliveryWait | None = None
@@ -100,8 +102,15 @@ class PublisherCore(BaseCore):
     @property
     def job(self) -> Work | None:
         """What `poll` wants done. Call `run` with it, and then `poll` again."""
-        service = self.service
-        return (service.intake.job or service.sender.job) if service else None
+        if not (service := self.service):
+            return None
+        admission, transfer = service.intake.job, service.sender.job
+        # They take turns, or busy trainers would leave the robots without transfers.
+        return (transfer or admission) if self._ran_admission else (admission or transfer)
+
+    def run(self, job: Work) -> None:
+        self._ran_admission = isinstance(job, Admission)
+        super().run(job)
 
     @property
     def needs_broker(self) -> bool:

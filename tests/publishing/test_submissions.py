@@ -497,3 +497,27 @@ def test_a_large_fleets_delivery_fits_a_message_and_hides_no_state():
     outcome = _with_delivery(Outcome(b"", b"", b"", 3, 1), delivery, is_over=True)
     assert len(msgspec.msgpack.encode(outcome)) <= MAX_OUTCOME_BYTES
     assert ("rejected", "it fell", ("last",)) in outcome.devices
+
+
+def test_busy_trainers_leave_the_encoder_time_for_a_robots_transfer(world, tmp_path):
+    enroll_trainer(world.fleet, "other", tmp_path / "other")
+    enroll_device(world.fleet, "arm", tmp_path / "arm")
+    trainers = [world.start_trainer(), world.start_trainer(tmp_path / "other")]
+    outcome_of(world, trainers[0], publish(trainers[0], 0))
+    arm = load_device(tmp_path / "arm")
+    status = Wire(arm.fleet, "default", arm.signing_key, Random(0)).seal(
+        Status(arm.certificate, b"run", b"", b"", True, 1, arm.fleet.content_key_id)
+    )
+    run, world.server.run, kinds = world.server.run, lambda job: None, []
+    for step in range(1, 9):
+        job = world.server.job
+        for trainer in trainers:
+            publish(trainer, step)
+        if step > 2:
+            world.deliver(Publish("from", status))
+        world.run(4)  # while the encoder's thread is busy with the job
+        if job:
+            kinds.append(type(job).__name__)
+            run(job)
+        world.run(0.1)
+    assert len(set(kinds)) == 2 and kinds.count("Admission") > 2
