@@ -47,6 +47,7 @@ class PublishCallback(Adapter):
     """
 
     _sees_observations = True  # it needs none, since `action_error` never applies
+    _trainer = "LeRobot"
     _algorithm: Any = None
     _offered_step: int | None = None
 

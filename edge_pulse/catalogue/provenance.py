@@ -17,7 +17,8 @@ from edge_pulse.names import checked_name
 
 MAX_KEYS = 32
 MAX_VALUE_CHARS = 200
-MAX_BYTES = 16 * 1024
+MAX_BYTES = 8 * 1024
+_KNOWN_KEYS = ("label", "file", "step", "run", "trainer")
 _VERSION = re.compile(r"[vV]?([0-9][0-9,_]*)")
 _STEP = re.compile(r"[0-9]{1,18}")
 
@@ -29,6 +30,19 @@ class Provenance(msgspec.Struct, frozen=True):
     run: str | None = None
     trainer: str | None = None
     metadata: dict[str, str] = {}  # the user's other keys
+
+    def to_json(self) -> bytes:
+        return msgspec.json.encode(self)
+
+    @staticmethod
+    def checked(data: bytes) -> "Provenance":
+        """From another machine, so it gets the checks that a user's would."""
+        try:
+            given = msgspec.json.decode(data or b"{}", type=Provenance)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise EdgePulseError(f"its provenance is malformed ({error})") from error
+        fields = msgspec.structs.asdict(given)
+        return provenance_of(fields.pop("metadata") | fields)
 
     def __str__(self) -> str:
         """Without the label."""
@@ -57,15 +71,17 @@ def provenance_of(given: Mapping[str, object], label: str | None = None) -> Prov
     texts = {}
     for key, value in given.items():
         if value is not None:
-            if not isinstance(value, str | Real) or len(str(value)) > MAX_VALUE_CHARS:
+            text = printable(str(value)) if isinstance(value, str | Real) else None
+            if text is None or len(text) > MAX_VALUE_CHARS:
                 raise EdgePulseError(
                     f"the value of {key!r} must be a number, or text of at most "
                     f"{MAX_VALUE_CHARS} characters"
                 )
-            texts[checked_name("metadata key", key)] = printable(str(value))
-    if len(texts) > MAX_KEYS or len(msgspec.json.encode(texts)) > MAX_BYTES // 2:
+            texts[checked_name("metadata key", key)] = text
+    own = {key: text for key, text in texts.items() if key not in _KNOWN_KEYS}
+    if len(own) > MAX_KEYS or len(msgspec.json.encode(own)) > MAX_BYTES:
         raise EdgePulseError(
-            f"a release's provenance takes at most {MAX_KEYS} keys and {MAX_BYTES // 2} bytes; "
+            f"a release's provenance takes at most {MAX_KEYS} keys and {MAX_BYTES} bytes; "
             "leave some out"
         )
     if (step := texts.pop("step", None)) is not None and not _STEP.fullmatch(step):
@@ -103,7 +119,7 @@ class Provenances:
     def note(self, version: int, provenance: Provenance) -> None:
         if provenance == Provenance():
             return
-        channel, data = self._channel, msgspec.json.encode(provenance).decode()
+        channel, data = self._channel, provenance.to_json().decode()
         self._db.run(ADD_PROVENANCE)
         row = channel, version, provenance.label, data
         self._db.run("REPLACE INTO provenance VALUES (?, ?, ?, ?)", *row)

@@ -30,6 +30,7 @@ class Proposal(Struct, frozen=True, array_like=True):
     transfer: Transfer
     digest: Annotated[bytes, Meta(min_length=32, max_length=32)]
     connection: int  # differs after a reconnect, when all that was on its way is lost
+    provenance: Annotated[bytes, Meta(max_length=16 * 1024)] = b""  # JSON, encrypted like a chunk
 
 
 class Submission(Struct, frozen=True, array_like=True):

@@ -47,6 +47,7 @@ class Stored(NamedTuple):
 
     number: int
     id: bytes
+    provenance: bytes = b""
 
 
 class Encoding:
@@ -98,6 +99,7 @@ class _Offer:
     transfer: Transfer
     route: Route
     is_sent: bool = False
+    sealed: tuple[bytes, bytes] | None = None  # a key's id, and the provenance under that key
     pulled: OrderedDict[int, None] = field(default_factory=OrderedDict)
 
 
@@ -224,9 +226,11 @@ class Submitter:
         if not (self._offer and self._terms):
             return self._ask(self._asker, owed, "released")
         offer, self._offer.is_sent = self._offer, True
-        proposal = Proposal(
-            self._terms.ticket, offer.transfer, offer.route.digest, self._connection
-        )
+        key_id = self.wire.fleet.content_key_id
+        if offer.sealed is None or offer.sealed[0] != key_id:  # once, so that repeats are equal
+            offer.sealed = key_id, self.wire.encrypted(offer.release.provenance)
+        what = offer.transfer, offer.route.digest
+        proposal = Proposal(self._terms.ticket, *what, self._connection, offer.sealed[1])
         return self._ask(self._asker, offer.release, "released", proposal)
 
     def _ask(

@@ -8,6 +8,7 @@ from weakref import finalize
 from edge_pulse.bundle.release import unpack
 from edge_pulse.catalogue.blobs import HeldFile, has_ample_room, nameless_file
 from edge_pulse.catalogue.channel import Channel
+from edge_pulse.catalogue.provenance import Provenance
 from edge_pulse.catalogue.room import unwritable
 from edge_pulse.catalogue.versions import Content
 from edge_pulse.codec import TensorSet
@@ -65,7 +66,9 @@ class Admission:
         submission: Submission,
         chunks: SpooledChunks,
         max_bytes: int,
+        decrypt: Callable[[bytes], bytes],
     ) -> None:
+        self._decrypt, self._source = decrypt, Provenance()
         self._add, self._trainer, self.submission = add, trainer, submission
         self._chunks, self._max_bytes = chunks, max_bytes
         self.entry: Entry | None = None
@@ -93,6 +96,8 @@ class Admission:
     def _content(self, channel: Channel) -> TensorSet:
         proposal, base = self.submission.proposal, self._chunks.transfer.base
         assert proposal is not None
+        if proposal.provenance:
+            self._source = Provenance.checked(self._decrypt(proposal.provenance))
         try:
             content = channel.releases.patched(base, self._chunks.data(), self._max_bytes)
             if content.digest != proposal.digest:
@@ -113,3 +118,4 @@ class Admission:
         if channel.versions.submitted(name, self.submission.id):
             raise EdgePulseError("another process has just released it")
         channel.versions.note_submitted(name, self.submission.id, Content(*entry[:2]))
+        channel.provenances.note(entry.version, self._source)

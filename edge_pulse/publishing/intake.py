@@ -280,7 +280,8 @@ class Intake:
                 trainer.chunks = None
         elif chunks and fetching and not chunks.missing_bytes:
             what = trainer.certificate, fetching.submission, chunks, self._max_bytes
-            trainer.admission, trainer.fetching = Admission(self._core.release, *what), None
+            trainer.admission = Admission(self._core.release, *what, trainer.wire.decrypted)
+            trainer.fetching = None
         elif chunks and fetching and may_send and (indexes := fetching.window.due(now)):
             self._send(trainer, Pull(name, chunks.transfer.id, tuple(indexes)))
         for asker, asked in list(trainer.waits.items()):

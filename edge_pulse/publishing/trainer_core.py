@@ -184,5 +184,6 @@ def _stored(channel: Channel, version: int, digest: bytes) -> Stored | None:
     for publication in channel.versions.publications([version]):
         if publication.tag == tag_of(digest):
             named = f"{version} {publication.at!r} ".encode() + publication.tag
-            return Stored(version, blake3(named).digest(12))
+            source = channel.provenances.of([version]).get(version)
+            return Stored(version, blake3(named).digest(12), source.to_json() if source else b"")
     return None

@@ -134,6 +134,8 @@ def test_watch_and_train_work_from_a_trainers_folder(fleet, broker, trainer, che
         with Command(["watch", job, "--settle", 0, *options], tmp_path) as watch:
             watch.wait(lambda: "released submission 1 as version 1" in watch.stderr)
         served.publish(model(100, seed=3))
+        resume = ["train", "InvertedPendulum-v5", "--steps", 1, "--resume", *options]
+        assert main([*map(str, resume)]) == 1 and served.latest.version == 2
         small = "--steps", 128, "--rollout-steps", 64, "--minibatch-size", 32, "--envs", 1
         with Command(
             ["train", "InvertedPendulum-v5", *small, *options, "--json"], tmp_path

@@ -203,7 +203,9 @@ def _train(
         if from_fleet:
             uploads = resources.enter_context(Uploads(args.fleet, broker, channel))
             feed = FleetFeed(learner, uploads, from_fleet)
-        if saved is None and publisher.latest is not None:
+        if saved is None and is_remote:  # it cannot see what the fleet runs
+            _announce_replacement(None, path, args.resume)
+        elif saved is None and publisher.latest is not None:
             _announce_replacement(publisher.latest.version, path, args.resume)
         if stopping():
             return
@@ -253,14 +255,15 @@ def _refuse_to_overwrite(path: Path, resume: bool) -> None:
         )
 
 
-def _announce_replacement(version: int, path: Path, resume: bool) -> None:
+def _announce_replacement(version: int | None, path: Path, resume: bool) -> None:
     """A mistyped checkpoint must not put an untrained policy on robots that have a good one."""
+    what = f"version {version}" if version else "whatever the channel runs"
     if resume:
         raise EdgePulseError(
             f"there is no checkpoint at {path}; give its place with --checkpoint, or leave out "
-            f"--resume to replace version {version} with an untrained policy"
+            f"--resume to replace {what} with an untrained policy"
         )
-    message = f"an untrained policy replaces version {version}; --resume continues a run instead"
+    message = f"an untrained policy replaces {what}; --resume continues a run instead"
     emit("new_run", message, logging.WARNING, version=version)
 
 
