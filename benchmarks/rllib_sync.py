@@ -18,6 +18,7 @@ from unittest import mock
 # Ray reads these when it is imported. The first keeps it on loopback, on any system.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RLLIB_TEST_NO_TF_IMPORT"] = "1"  # which would take seconds in every runner
 
 import numpy as np
 import ray
@@ -39,7 +40,8 @@ def loopback_ray(runners_apart: bool = False) -> Iterator[None]:
     with (
         mock.patch.object(Node, "start_api_server"),
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.dict(os.environ, RAY_TMPDIR=folder),
+        mock.patch.dict(os.environ, RAY_TMPDIR=folder, RAY_worker_niceness="0"),
+        mock.patch("ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", folder),
     ):
         cluster = Cluster()
         try:
@@ -85,7 +87,7 @@ def measure(hidden: list[int]) -> str:
     stock, patched = build(hidden), build(hidden)
     sync_with_patches(patched)
     times_s, counts = (timed_syncs(stock), timed_syncs(patched)), []
-    for _ in range(WARM_UP_SYNCS + SYNCS):
+    for _ in range(WARM_UP_SYNCS + SYNCS + 1):  # a runner reports a sync an iteration later
         shuffling = np.random.get_state()  # which the two learners share
         stock.train()
         np.random.set_state(shuffling)
@@ -95,10 +97,10 @@ def measure(hidden: list[int]) -> str:
     stock.stop()
     patched.stop()
 
-    counted = {key: counts[-1][key] - counts[WARM_UP_SYNCS - 1][key] for key in counts[-1]}
+    counted = {key: counts[-1][key] - counts[WARM_UP_SYNCS][key] for key in counts[-1]}
     assert counted["patches"] == SYNCS, counted
     dense, patch = counted["dense_bytes"] / SYNCS, counted["received_bytes"] / SYNCS
-    stock_s, patch_s = (statistics.median(each[WARM_UP_SYNCS:]) for each in times_s)
+    stock_s, patch_s = (statistics.median(each[WARM_UP_SYNCS:-1]) for each in times_s)
     if patch_s > stock_s:
         wins = f"below {8 * (dense - patch) / (patch_s - stock_s) / 1e6:,.0f} Mbit/s"
     else:

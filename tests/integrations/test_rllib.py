@@ -278,3 +278,9 @@ def test_a_failure_does_not_stop_training(fleet, no_broker, build, caplog, monke
 def test_a_wrong_fleet_raises(tmp_path, no_broker, build):
     with pytest.raises(EdgePulseError):
         build(ppo().callbacks(PublishCallback(tmp_path / "missing", no_broker))).train()
+
+
+def test_the_old_api_stack_is_refused(fleet, no_broker, build):
+    config = base(PPOConfig()).api_stack(False, False)
+    with pytest.raises(EdgePulseError, match="old API stack"):
+        build(config.callbacks(PublishCallback(fleet, no_broker)))

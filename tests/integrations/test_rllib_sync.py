@@ -31,6 +31,8 @@ def build():
 
     def build(config):
         built.append(config.build_algo())
+        if built[-1].local_replay_buffer is not None:  # which RLlib leaves unseeded
+            built[-1].local_replay_buffer.rng = np.random.default_rng(0)
         return built[-1]
 
     yield build
@@ -54,6 +56,7 @@ def patched(config):
 
 
 def counts_after(algorithm, iterations=1):
+    """Runners report with their samples, so the last sync is not counted yet."""
     return [algorithm.train() for _ in range(iterations)][-1]["env_runners"].get("edge_pulse", {})
 
 
@@ -61,14 +64,14 @@ def assert_same(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
-def assert_runners_hold_the_learners_weights(algorithm):
-    group = algorithm.env_runner_group
+def assert_runners_hold_the_learners_weights(algorithm, group=None):
+    group = group or algorithm.env_runner_group
     state = algorithm.learner_group.get_state(components="learner/rl_module", inference_only=True)
     learners = state["learner"]["rl_module"]
     held = group.foreach_env_runner(
         lambda runner: runner.module.get_state(inference_only=True), local_env_runner=False
     )
-    assert len(held) == algorithm.config.num_env_runners
+    assert len(held) == group.num_remote_workers()
     for weights in held:
         assert_same(weights, learners.get("default_policy", learners))
 
@@ -93,7 +96,7 @@ def test_training_is_bit_identical_to_stock(config, build):
     counts = counts_after(ours, 5)
     assert_same(ours.get_weights(), stock.get_weights())
     assert not np.array_equal(ours.get_weights()["default_policy"]["pi.net.mlp.0.weight"], first)
-    assert counts["whole_syncs"] == 1 and counts["patches"] >= 4
+    assert counts["whole_syncs"] == 1 and counts["patches"] >= 3
     assert counts["received_bytes"] < 0.85 * counts["dense_bytes"]
 
 
@@ -103,7 +106,7 @@ def test_runners_recover_from_a_missed_sync_and_from_a_kill(build):
     sync_with_patches(algorithm)
     sync_with_patches(algorithm)  # which changes nothing
     group = algorithm.env_runner_group
-    counts = counts_after(algorithm, 2)
+    counts = counts_after(algorithm, 3)
     assert (counts["whole_syncs"], counts["patches"]) == (2, 2)
 
     sync = group.sync_weights
@@ -112,9 +115,10 @@ def test_runners_recover_from_a_missed_sync_and_from_a_kill(build):
     del group.sync_weights
     with pytest.raises(AssertionError):
         assert_runners_hold_the_learners_weights(algorithm)
-    counts = counts_after(algorithm)
-    assert (counts["whole_syncs"], counts["patches"]) == (3, 4)
+    algorithm.train()
     assert_runners_hold_the_learners_weights(algorithm)
+    counts = counts_after(algorithm)
+    assert (counts["whole_syncs"], counts["patches"]) == (3, 6)
 
     def pids():
         return group.foreach_env_runner(lambda _: os.getpid(), local_env_runner=False)
@@ -122,9 +126,10 @@ def test_runners_recover_from_a_missed_sync_and_from_a_kill(build):
     killed, _ = pids()
     os.kill(killed, signal.SIGKILL)
     while not group.num_remote_worker_restarts():
-        before = counts_after(algorithm)
-    assert killed not in pids() and before["whole_syncs"] == 4
+        algorithm.train()
+    assert killed not in pids()
     assert_runners_hold_the_learners_weights(algorithm)
+    before = counts_after(algorithm)
     counts = counts_after(algorithm)
     assert (counts["whole_syncs"], counts["patches"]) == (4, before["patches"] + 2)
     assert_runners_hold_the_learners_weights(algorithm)
@@ -135,8 +140,9 @@ def test_runners_recover_from_a_missed_sync_and_from_a_kill(build):
         weight.base[0, 0] += 1
 
     group.foreach_env_runner(damage, local_env_runner=False, remote_worker_ids=[2])
-    assert counts_after(algorithm)["whole_syncs"] == 5
+    algorithm.train()
     assert_runners_hold_the_learners_weights(algorithm)
+    assert counts_after(algorithm)["whole_syncs"] == 5
 
     for process in psutil.Process().children(recursive=True):
         listening = [c for c in connections_of(process) if c.status == psutil.CONN_LISTEN]
@@ -156,10 +162,12 @@ def test_several_modules_and_evaluation_runners(build):
     config.multi_agent(policies={"p0", "p1"}, policy_mapping_fn=lambda a, *_, **__: f"p{a}")
     config.evaluation(evaluation_interval=1, evaluation_num_env_runners=1, evaluation_duration=1)
     algorithm = build(patched(config))
-    result = [algorithm.train() for _ in range(3)][-1]
-    assert result["env_runners"]["edge_pulse"]["patches"] >= 2
-    assert result["evaluation"]["env_runners"]["edge_pulse"]["patches"] >= 2
-    assert_runners_hold_the_learners_weights(algorithm)
+    for _ in range(3):
+        result = algorithm.train()
+        assert_runners_hold_the_learners_weights(algorithm)
+        assert_runners_hold_the_learners_weights(algorithm, algorithm.eval_env_runner_group)
+    for counted in result, result["evaluation"]:
+        assert counted["env_runners"]["edge_pulse"]["patches"] == 1
 
 
 def test_appo_takes_patches_only_when_weights_are_pushed(build):

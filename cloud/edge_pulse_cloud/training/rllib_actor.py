@@ -107,7 +107,7 @@ class Policy:
         running = RunningStat.from_state(connector.get_state()[None]["running_stats"][0])
         if running.n < 2:
             raise CannotRunError(
-                "the driver has no statistics of its MeanStdFilter; leave merge_env_runner_states on"
+                "the driver lacks its MeanStdFilter's statistics; leave merge_env_runner_states on"
             )
         mean = running.mean if connector.de_mean_to_zero else np.zeros(running.shape)
         std = running.std if connector.de_std_to_one else np.ones(running.shape) - SMALL_NUMBER

@@ -1,5 +1,6 @@
 """Recent observations of RLlib's EnvRunners, for the action budget."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,11 @@ def keep(runner: Any, episodes: Any) -> None:
         return
     runs = [getattr(runner, _KEPT, np.empty((0, *space.shape), np.float32))]
     for episode in episodes:
-        rows = episode.get_observations(slice(0, len(episode)))
-        # A connector of the user's own may give the module something else than episodes hold.
-        if len(rows) and isinstance(rows, list | np.ndarray) and np.shape(rows[0]) == space.shape:
-            runs.append(np.asarray(rows, np.float32))
+        # With connectors of the user's own, episodes may hold anything. An error kills a runner.
+        with suppress(TypeError, ValueError):
+            rows = np.asarray(episode.get_observations(slice(0, len(episode))), np.float32)
+            if rows.shape[1:] == space.shape:
+                runs.append(rows)
     most = min(_MOST_ROWS, _MOST_VALUES // space.shape[0]) // max(runner.config.num_env_runners, 1)
     setattr(runner, _KEPT, np.concatenate(runs)[-max(most, 1) :].copy())
 
