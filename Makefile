@@ -57,7 +57,8 @@ test-frameworks: .stacks/integrations/.installed
 	rm -rf $(@D)
 	$(BIN)/python -m venv $(@D)
 	realpath .venv/lib/python3*/site-packages > $$(echo $(@D)/lib/python3*/site-packages)/venv.pth
-	$(@D)/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[integrations]"
+	grep -v '^gymnasium==' constraints.txt > $(@D)/pins.txt  # Ray pins another
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/pins.txt --editable ".[integrations]"
 	@touch $@
 
 # The test extra is left out, since it brings other trainers.

@@ -47,7 +47,7 @@ class PublishCallback(Adapter, RLlibCallback):  # type: ignore[misc]
     neither the fleet nor the broker. `action_error` is measured on the runners' last samples.
     """
 
-    _sees_observations = True
+    _sees_observations, _trainer = True, "RLlib"
     _seen: Array | None = None
 
     def __call__(self) -> Self:
