@@ -155,12 +155,13 @@ def test_mistakes_get_a_suggestion_and_change_nothing(fleet, store, command):
         "pin --device ''": "cannot name a device",
         "rollback --group ''": "cannot name a group",
         "rollback --group labs": "did you mean 'lab'?",
+        "pin robot-a": "name devices with --device",
         "pin 9": "nearest that it keeps: 1, 2",
         "group add lab robot-b robot-cc": "did you mean 'robot-c'?",
         "group remove lab robot-a zed": "choose from robot-a",
     }.items():
         assert remedy in command(line, exit_code=1), line
-    for line in ("pin 0", "pin robot-a", f"pin {2**63}", "pin --group lab --group x"):
+    for line in ("pin 0", f"pin {2**63}", "pin --group lab --group x"):
         assert "error:" in command(line, exit_code=2)
     assert dump(fleet) == before
 
@@ -215,6 +216,7 @@ def test_the_audit_log_merges_folds_and_filters(store, command):
 
     golden = json.loads((GOLDEN_FILES / "audit-v1.json").read_text())
     found = json.loads(command("audit --json --limit 6"))
+    assert [entry.pop("provenance") for entry in found["entries"]] == [None] * 6
     assert found | {"entries": [entry | {"at": 0} for entry in found["entries"]]} == golden
     shown = command("audit --without enroll")
     assert len(shown.splitlines()) == 7 and "60 releases, from version 1" in shown
