@@ -362,9 +362,9 @@ class Publisher:
 
     def _named(self, action: Action) -> Action:
         """One process may serve many channels."""
-        if not isinstance(action, Notice):
+        if not isinstance(action, Notice) or self._channel == DEFAULT_CHANNEL:
             return action
-        start = "" if self._channel == DEFAULT_CHANNEL else f"channel {self._channel!r}: "
+        start = f"channel {self._channel!r}: "
         fields = {"channel": self._channel, **action.fields}
         return replace(action, message=start + action.message, fields=fields)
 

@@ -56,7 +56,7 @@ def parse(tmp_path, monkeypatch):
 def test_precedence(parse):
     top = BASE + 'channel = "top"\n'
     table = top + '[serve]\nchannel = "table"\n[agent]\nchannel = "other"'
-    assert parse("serve", BASE).channel == "default"
+    assert parse("serve", BASE).channel is None
     assert parse("serve", top).channel == "top"
     assert parse("serve", table, channel="").channel == "table"
     assert parse("serve", table, channel="variable\r").channel == "variable"
