@@ -1,9 +1,10 @@
-import os
-import shutil
+"""How the page handles: search, links, focus, small screens and colours."""
+
+import re
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from edge_pulse import Publisher, Subscriber
 from edge_pulse_cloud.dashboard.address import Address
@@ -15,35 +16,7 @@ from support.waiting import wait_until
 NAME = "<b id=x>r&amp;\"'#1"
 REASON = "<img src=x onerror=\"document.title='run'\"><script>document.title='run'</script>"
 
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if path is None:
-        if os.environ.get("EDGE_PULSE_REQUIRE_TOOLS") == "1":
-            pytest.fail("Chromium is required here, and is not on PATH")
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield playwright.chromium.launch(executable_path=path, args=[only_loopback])
-
-
-@pytest.fixture
-def page(browser):
-    """Fails if a script fails, the policy blocks something, or a request goes elsewhere."""
-    page, errors, requests = browser.new_page(), [], []
-    page.set_default_timeout(60_000)
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("console", lambda line: "Content Security" in line.text and errors.append(line.text))
-    page.on("request", lambda request: requests.append(request.url))
-    yield page
-    origin = page.url.partition("#")[0]
-    page.close()
-    assert errors == []
-    assert origin.startswith("http://127.0.0.1:")
-    assert [url for url in requests if not url.startswith(origin)] == []
+pytest_plugins = ["support.browser"]
 
 
 def test_a_real_rejection_arrives_live_and_its_markup_stays_text(
@@ -60,7 +33,8 @@ def test_a_real_rejection_arrives_live_and_its_markup_stays_text(
         expect(page.locator("#tiles")).to_contain_text("Nothing is published yet")
         page.locator("#robots").get_by_role("button", name=NAME).click()
 
-        publisher.publish({"w": np.zeros(100, np.float32)})
+        source = {"file": REASON, NAME: REASON}
+        publisher.publish({"w": np.zeros(100, np.float32)}, label=NAME, provenance=source)
         good = wait_until(robot.take)
         robot.confirm(good)
         for total_reward in (100, 300):
@@ -74,6 +48,8 @@ def test_a_real_rejection_arrives_live_and_its_markup_stays_text(
         expect(page.locator("#side h3")).to_have_text(NAME)
         expect(page.locator("#robots tbody tr").first).to_contain_text("Rejected")
         expect(page.locator("#chart title")).to_have_text("v1: 200 ± 141 over 2 episodes, 0 falls")
+        expect(page.locator("#side dl")).to_contain_text(f"Checkpoint{REASON}{NAME}{REASON}")
+        expect(page.locator("#timeline")).to_contain_text(f"Published v1 ({NAME}){REASON}")
         assert page.locator("main img, main script, #x").count() == 0
         assert page.title() == "(1) default · edge-pulse"
 
@@ -88,11 +64,12 @@ def test_a_real_rejection_arrives_live_and_its_markup_stays_text(
 
 
 def test_a_thousand_robots_can_be_searched_sorted_and_paged(
-    page, fleet, enroll, publish, dashboard
+    page, fleet, enroll, publish, served, dashboard
 ):
     names = [f"robot-{number}" for number in range(1, 1001)]
     enroll_quickly(fleet, enroll, names)
     [release] = publish(1)
+    served()
     with reports_of(fleet) as reports:
         for number, name in enumerate(names, start=1):
             report(reports, name, release, episode_totals=(totals_of(release, [-number]),))
@@ -115,10 +92,192 @@ def test_a_thousand_robots_can_be_searched_sorted_and_paged(
     assert page.evaluate("[scrollY, document.activeElement.textContent]") == [scrolled, "robot-951"]
     assert scrolled > 0
 
-    page.locator("[data-filter='Need attention']").click()
+    page.locator("#filters [data-filter='Need attention']").click()
     expect(listed).to_have_text(["robot-951", "robot-777"])
     page.locator("#search").fill("ROBOT-77")
-    expect(listed).to_have_text(["robot-777"])
+    expect(listed).to_have_count(11)
+    assert listed.all_inner_texts()[:3] == ["robot-77", "robot-777", "robot-770"]
 
-    page.set_viewport_size({"width": 360, "height": 700})
+    # The focus follows its robot to another page.
+    page.locator("[data-filter=All]").click()
+    page.locator("[data-sort=State]").click()
+    page.locator("#pages").get_by_text("Next").click()
+    page.locator("#robots").get_by_role("button", name="robot-30").focus()
+    with reports_of(fleet) as reports:
+        reports.record_loss("robot-30")
+    expect(listed.first).to_have_text("robot-30")
+    expect(listed.first).to_be_focused()
+
+
+LONG = "warehouse-north-aisle-seventeen-picker-unit-"
+OWN, NIGHT = ["arm", "arm-2", "farm", f"{LONG}0041", f"{LONG}0042"], ["owl", "owl-2"]
+
+
+@pytest.fixture
+def shown(page, fleet, enroll, publish, served, dashboard):
+    """A page on stored reports of two channels, each with a robot that is offline."""
+    enroll_quickly(fleet, enroll, [*OWN, *NIGHT])
+    for channel, names in (("default", OWN), ("night", NIGHT)):
+        [release] = publish(1, channel=channel)
+        served(channel)
+        with reports_of(fleet, channel) as reports:
+            for name in names:
+                report(reports, name, release)
+            reports.record_loss(names[1])
+    page.goto(dashboard.url)
+    expect(page.locator("#robots .name")).to_have_count(len(OWN))
+    return release
+
+
+def lose(fleet, name):
+    with reports_of(fleet) as reports:
+        reports.record_loss(name)
+
+
+def test_channels_are_in_the_url_and_the_history(page, shown, dashboard):
+    listed, current = (
+        page.locator("#robots .name"),
+        page.locator("#channels [aria-current=true] h2"),
+    )
+    expect(page.locator(".attention .figure")).to_have_text("2 on all channels")
+    page.locator(".attention").get_by_role("link", name="night: 1 offline").click()
+    expect(listed).to_have_text(["owl-2"])
+    page.reload()
+    expect(current).to_have_text("night")
+    page.go_back()
+    expect(current).to_have_text("default")
+    expect(listed).to_have_count(len(OWN))
+    page.go_forward()
+    expect(listed).to_have_text(["owl-2"])
+
+    page.goto(f"{dashboard.url}#channel=nihgt&filter=constructor")
+    expect(page.get_by_role("alert")).to_contain_text("no channel named nihgt. This is default.")
+    expect(listed).to_have_count(len(OWN))
+
+
+def test_search_ignores_filter_and_channel_and_survives_a_reload(page, shown):
+    listed, search = page.locator("#robots .name"), page.locator("#search")
+    page.locator("#filters [data-filter='Need attention']").click()
+    expect(listed).to_have_text(["arm-2"])
+    search.fill("Arm")
+    expect(listed).to_have_text(["arm", "arm-2", "farm"])
+    page.reload()
+    expect(search).to_have_value("Arm")
+    expect(listed).to_have_text(["arm", "arm-2", "farm"])
+
+    search.fill("owl-2")
+    listed.click()
+    expect(page.locator("#side .pill")).to_have_text("Offline")
+    page.keyboard.press("Escape")
+    expect(page.locator("#side h3")).to_have_count(0)
+    expect(search).to_have_value("owl-2")
+    page.go_back()
+    expect(page.locator("#robots .pill")).to_have_text("On night")
+
+
+def test_a_robots_link_works_in_an_open_tab(page, shown, dashboard):
+    page.evaluate("window.isSameTab = true")
+    for name, words in (("farm", "Online"), ("owl-2", "Offline"), ("nobody", "No robot of this")):
+        page.goto(f"{dashboard.url}#robot={name}")
+        expect(page.locator("#side h3")).to_have_text(name)
+        expect(page.locator("#side")).to_contain_text(words)
+    page.go_back()
+    expect(page.locator(".events")).to_contain_text("lost its connection")
+    assert page.url.endswith("#channel=night&robot=owl-2")
+    assert page.evaluate("window.isSameTab")
+
+
+def test_focus_and_selected_text_stay_when_rows_move(page, fleet, shown):
+    listed, farm = page.locator("#robots .name"), page.locator("#robots .name[data-device=farm]")
+    farm.focus()
+    lose(fleet, "farm")
+    expect(listed.nth(1)).to_have_text("farm")
+    expect(farm).to_be_focused()
+
+    page.keyboard.press("Enter")
+    page.locator("#side .mono").select_text()
+    lose(fleet, f"{LONG}0041")
+    expect(listed.last).to_have_text(f"{LONG}0042")
+    expect(listed.nth(3)).to_have_text("arm")
+    assert page.evaluate("String(getSelection())") == shown.digest[:16]
+
+    page.get_by_role("button", name="Close").focus()
+    page.keyboard.press("Escape")
+    expect(page.locator("#side h3")).to_have_count(0)
+    expect(farm).to_be_focused()
+    assert "robot=" not in page.url
+
+
+def test_a_phone_shows_search_attention_and_the_ends_of_names(page, shown):
+    page.set_viewport_size({"width": 360, "height": 640})
+    for near_the_top in ("#search", ".attention"):
+        expect(page.locator(near_the_top)).to_be_in_viewport(ratio=1)
+    page.locator("#search").fill("picker")
+    ends = page.locator("#robots .name .end")
+    expect(ends).to_have_text([re.compile("0041$"), re.compile("0042$")])
+    expect(ends.last).to_be_in_viewport(ratio=1)
+    expect(page.locator("#robots .pill").last).to_be_in_viewport(ratio=1)
+    ends.last.click()
+    expect(page.locator("#side h3")).to_have_text(f"{LONG}0042")
+    expect(page.locator("#side h3")).to_be_in_viewport(ratio=1)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+# For each piece of text: WCAG's contrast against all that is painted behind it, and its case.
+LOOKS = """() => {
+    const pen = new OffscreenCanvas(1, 1).getContext("2d", {willReadFrequently: true});
+    const luminance = (colour) => {
+        pen.fillStyle = colour;
+        pen.fillRect(0, 0, 1, 1);
+        const [r, g, b] = [...pen.getImageData(0, 0, 1, 1).data].map((byte) => byte / 255)
+            .map((v) => (v <= 0.04045 ? v / 12.92 : ((v + 0.055) / 1.055) ** 2.4));
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+    };
+    const behind = (element) => {
+        if (element.parentElement) behind(element.parentElement);
+        return luminance(getComputedStyle(element).backgroundColor);
+    };
+    for (const tone of ["good", "bad", "warn", "info", "canary", "idle"]) {
+        const pill = Object.assign(document.createElement("span"), {className: `pill ${tone}`});
+        pill.append(tone);
+        document.querySelector("#robots [aria-current=true] td").append(pill);
+    }
+    const hasText = (element) => [...element.childNodes].some((node) => node.data?.trim());
+    return [...document.querySelectorAll("body *:not(noscript)")].filter(hasText).map((element) => {
+        const style = getComputedStyle(element);
+        const [back, front] = [behind(element), luminance(style.color)];
+        let cases = style.textTransform;
+        for (let outer = element; outer; outer = outer.parentElement) {
+            cases += " " + getComputedStyle(outer, "::first-letter").textTransform;
+        }
+        const contrast = Math.max(back / front, front / back);
+        return [element.textContent, contrast, /uppercase|capitalize/.test(cases)];
+    });
+}"""
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_text_has_contrast_and_names_keep_their_case(page, fleet, enroll, broker, command, scheme):
+    with (
+        Publisher(fleet, broker.url) as publisher,
+        Subscriber(enroll("iRobot"), broker.url, report_every_s=0.5) as robot,
+        Dashboard(FleetView(fleet), Address("127.0.0.1", 0)) as dashboard,
+    ):
+        page.emulate_media(color_scheme=scheme)
+        page.goto(f"{dashboard.url}#robot=iRobot")
+        publisher.publish({"w": np.zeros(100, np.float32)})
+        robot.confirm(wait_until(robot.take))
+        command("rollout", "enable", "--soak=1h", "--min-devices=1")
+        publisher.publish({"w": np.ones(100, np.float32)})
+        robot.reject(wait_until(robot.take), "too hot")
+        expect(page.locator("#rollout")).to_contain_text("iRobot rejected")
+        publisher.close()
+        expect(page.get_by_role("alert")).to_contain_text("Nobody serves this channel")
+        expect(page.locator("#link")).to_have_text("Not served")
+        expect(page.locator("#robots .pill")).to_have_text("Unknown")
+        expect(page.locator(".attention .note")).to_have_text("Cannot tell: not served")
+        looks = page.evaluate(LOOKS)
+
+    assert {"canary", "Unknown", "iRobot"} <= {text for text, _, _ in looks}
+    assert [(text, contrast) for text, contrast, _ in looks if contrast < 4.5] == []
+    assert [text for text, _, is_raised in looks if is_raised and "iRobot" in text] == []

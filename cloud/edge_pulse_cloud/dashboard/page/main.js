@@ -1,21 +1,30 @@
-// Polls the server, and keeps what the viewer has chosen.
+// Polls the server, and follows what the viewer chooses.
 
+import { renderChannels } from "./channels.js";
 import { renderChart } from "./chart.js";
-import { render } from "./dom.js";
-import { renderOverview } from "./overview.js";
+import { renderHeader } from "./header.js";
+import { readPlace, writePlace } from "./place.js";
 import { renderRobots } from "./robots.js";
+import { renderRollout } from "./rollout.js";
 import { renderSide } from "./side.js";
-import { clock } from "./words.js";
+import { renderStart } from "./start.js";
+import { renderTiles } from "./tiles.js";
+import { renderTimeline } from "./timeline.js";
 
-const [POLL_MS, TIMEOUT_MS, FORMAT] = [1500, 8000, 1];
-const selected = new URLSearchParams(location.hash.slice(1)).get("robot");
-const view = { search: "", filter: "All", sort: "State", direction: 1, page: 0, selected, events: null };
+const [POLL_MS, LEAST_REST_MS, TIMEOUT_MS, FORMAT] = [500, 100, 8000, 1];
+const searchBox = document.getElementById("search");
+const view = { sort: "State", direction: 1, page: 0, events: null };
 let status = null;
+let [turn, timer] = [0, 0];
+let isSeeking = false; // a link named a robot, which may be on another channel
 
 class Refusal extends Error {}
 
-async function get(path) {
-  const response = await fetch(path, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+// Null if the server has no such thing.
+async function get(path, query) {
+  const url = `${path}?${new URLSearchParams(query)}`;
+  const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+  if (response.status === 404) return null;
   if (!response.ok) throw new Refusal((await response.text()).trim().slice(0, 200));
   const body = await response.json();
   if (body.format !== FORMAT) throw new Refusal("The server has been upgraded; reload this page");
@@ -24,65 +33,102 @@ async function get(path) {
 
 function draw() {
   if (!status) return;
-  const troubled = status.devices.filter((device) => device.problems.length).length;
-  document.title = `${troubled ? `(${troubled}) ` : ""}${status.channel} · edge-pulse`;
-  renderOverview(status);
-  renderChart(status);
+  document.body.classList.toggle("searching", Boolean(view.search.trim()));
+  document.body.classList.toggle("unpublished", !status.release);
+  for (const part of [renderChannels, renderStart, renderTiles, renderChart, renderRollout, renderTimeline]) part(status);
   renderRobots(status, view);
   renderSide(status, view);
 }
 
-function showLink(problem) {
-  document.body.classList.toggle("lost", Boolean(problem));
-  document.getElementById("link").className = `pill ${problem ? "bad" : "good"}`;
-  render("link", problem ? "Not live" : "Live");
-  render("alert", problem && `${problem}. ${status ? `This is the fleet as of ${clock(status.at)}. ` : ""}Trying again.`);
-}
+const deviceNamed = (name) => status?.devices.find((each) => each.name === name);
 
-async function loadEvents() {
-  const device = view.selected;
-  if (!status?.devices.some((each) => each.name === device)) return;
-  const { events } = await get(`events.json?${new URLSearchParams({ device })}`);
-  if (device !== view.selected) return;
-  view.events = events;
-  renderSide(status, view);
-}
-
+// A new call takes over from the one before, whose answers are dropped.
 async function poll() {
+  clearTimeout(timer);
+  const [own, startedAt] = [++turn, performance.now()];
+  if (document.hidden && status) return;
   try {
-    if (document.hidden) return;
-    status = await get("status.json");
-    draw();
-    await loadEvents();
-    showLink(null);
+    const fresh = (await get("status.json", { channel: view.channel })) ?? (await get("status.json", {}));
+    if (own !== turn) return;
+    if (!fresh) throw new Refusal("The server has no status");
+    const isNews = fresh.at !== status?.at;
+    status = fresh;
+    const device = deviceNamed(view.robot);
+    const home = isSeeking && device?.channel;
+    if (isNews || isSeeking) draw();
+    isSeeking = false;
+    if (home) return go({ channel: home });
+    renderHeader(status, view, null);
+    if (device && (isNews || !view.events)) {
+      const answer = await get("events.json", { device: device.name, channel: status.channel });
+      if (own !== turn) return;
+      view.events = answer?.events ?? [];
+      renderSide(status, view);
+    }
   } catch (error) {
+    if (own !== turn) return;
     if (!(error instanceof Refusal)) console.warn(error);
-    showLink(error instanceof Refusal ? error.message : "Lost the server");
-  } finally {
-    setTimeout(poll, POLL_MS);
+    renderHeader(status, view, error instanceof Refusal ? error.message : "Lost the server");
   }
+  timer = setTimeout(poll, Math.max(LEAST_REST_MS, POLL_MS - (performance.now() - startedAt)));
+}
+
+function show(changes) {
+  const before = { ...view };
+  Object.assign(view, changes);
+  const differs = (...keys) => keys.some((key) => view[key] !== before[key]);
+  if (searchBox.value.normalize() !== view.search) searchBox.value = view.search;
+  if (differs("channel", "search", "filter", "sort", "direction")) view.page = 0;
+  if (differs("channel", "robot")) {
+    view.events = null;
+    poll();
+  }
+  if (!differs("channel")) draw();
+}
+
+function go(changes, isNewEntry = false) {
+  show(changes);
+  writePlace(view, isNewEntry);
+}
+
+function followLink() {
+  isSeeking = true;
+  show(readPlace());
 }
 
 function select(robot) {
-  Object.assign(view, { selected: robot, events: null });
-  history.replaceState(null, "", robot ? `#${new URLSearchParams({ robot })}` : location.pathname);
-  loadEvents().catch(console.warn); // the next poll tries again, and reports a failure
+  const channel = deviceNamed(robot)?.channel;
+  go(channel ? { robot, channel } : { robot }, Boolean(channel));
+  document.getElementById("side").scrollIntoView({ block: "nearest" });
+}
+
+function closePanel() {
+  if (document.getElementById("side").contains(document.activeElement)) {
+    document.querySelector("#robots [aria-current=true] .name")?.focus();
+  }
+  go({ robot: "" });
 }
 
 document.addEventListener("click", ({ target }) => {
-  const control = target.closest("[data-device], [data-filter], [data-sort], [data-page]");
+  const control = target.closest("[data-device], [data-close], [data-filter], [data-sort], [data-page]");
   if (!control) return;
-  const { device, filter, sort, page } = control.dataset;
-  if (device !== undefined) select(device);
-  else view.page = Number(page ?? 0);
-  if (filter) view.filter = filter;
-  if (sort) Object.assign(view, { direction: sort === view.sort ? -view.direction : 1, sort });
-  draw();
-  if (device) document.getElementById("side").scrollIntoView({ block: "nearest" });
+  const { device, close, filter, sort, page } = control.dataset;
+  if (device) select(device);
+  if (close) closePanel();
+  if (sort) show({ sort, direction: sort === view.sort ? -view.direction : 1 });
+  if (page) show({ page: Number(page) });
+  if (filter) {
+    go({ filter: filter === "All" ? "" : filter, search: "" });
+    if (!control.closest("#listing")) document.getElementById("listing").scrollIntoView();
+  }
 });
-document.getElementById("search").addEventListener("input", ({ target }) => {
-  Object.assign(view, { search: target.value, page: 0 });
-  draw();
+document.addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || !view.robot) return;
+  event.preventDefault(); // or it would clear the search too
+  closePanel();
 });
+searchBox.addEventListener("input", () => go({ search: searchBox.value.normalize() }));
+document.addEventListener("visibilitychange", poll);
+addEventListener("hashchange", followLink);
 addEventListener("resize", () => status && renderChart(status));
-poll();
+followLink();

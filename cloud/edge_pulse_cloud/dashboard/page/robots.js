@@ -1,7 +1,7 @@
 // The map and the table of robots.
 
-import { div, html, render, span } from "./dom.js";
-import { NONE, STATES, age, count, number, origin, running, size, statesOf, version, why } from "./words.js";
+import { div, html, keepingEnd, render, robotButton, span } from "./dom.js";
+import { NONE, STATES, age, count, number, origin, plural, size, statesOf, step, why } from "./words.js";
 
 const PAGE_ROWS = 25;
 const MAX_MAP_CELLS = 3000;
@@ -20,14 +20,14 @@ const FILTERS = {
 const numeric = (key, format) => ({
   key,
   isNumber: true,
-  cell: (device, now) => (key(device) == null ? NONE : format(key(device), device, now)),
+  cell: (device, { now }) => (key(device) == null ? NONE : format(key(device), device, now)),
 });
 const counted = (name) => (device) => (device.seen_at == null ? null : device.counts[name]);
 
 const COLUMNS = {
   Robot: { key: (device) => device.name, cell: nameCell },
   State: { key: (device) => SEVERITY.indexOf(statesOf(device)[0]), cell: statePills },
-  Runs: { key: (device) => running(device)?.origin, cell: (device) => version(running(device)) },
+  Runs: { key: (device) => device.running?.origin, cell: runsCell },
   "Should run": { key: (device) => device.target?.origin, cell: targetCell },
   Return: numeric((device) => device.returns?.mean, returnCell),
   Falls: numeric((device) => device.returns?.falls, count),
@@ -40,13 +40,21 @@ const COLUMNS = {
 export function statePills(device) {
   return statesOf(device).map((state) => {
     const [label, tone, meaning] = STATES[state];
-    return html("span", { class: `pill ${tone}`, title: meaning }, label);
+    return html("span", { class: `pill ${tone}`, title: meaning },
+      state === "elsewhere" ? ["On ", keepingEnd(device.channel)] : label);
   });
 }
 
 function nameCell({ name, groups }) {
   const names = groups.join(", ");
-  return [html("button", { class: "name", title: name }, name), html("span", { class: "groups", title: names }, names)];
+  return [robotButton(name), names && html("span", { class: "groups", title: names }, names)];
+}
+
+function runsCell({ running, seen_at }, { sources }) {
+  if (!running) return seen_at == null ? NONE : "nothing";
+  const source = sources.get(running.origin);
+  const name = source?.file ?? source?.label;
+  return [origin(running), name && span("source", keepingEnd(name)), step(source) && span("source", step(source))];
 }
 
 function targetCell({ target }) {
@@ -57,13 +65,23 @@ function targetCell({ target }) {
 
 function returnCell(mean, device) {
   const { origin: on, is_mixed } = device.returns;
-  const isOther = on != null && on !== running(device)?.origin;
+  const isOther = on != null && on !== device.running?.origin;
   return [isOther && span("note", `on v${on} `), (is_mixed ? "~" : "") + number(mean)];
 }
 
-function matches(device, terms) {
-  const text = [device.name, ...device.groups, device.software ?? "", device.rejection?.reason ?? ""].join("\n").toLowerCase();
-  return terms.every((term) => text.includes(term) || term === origin(running(device)));
+function matches(device, terms, sources) {
+  const source = sources.get(device.running?.origin);
+  const known = [device.name, ...device.groups, device.software, device.rejection?.reason, source?.label, source?.file];
+  const text = known.join("\n").toLowerCase();
+  return terms.every((term) => text.includes(term) || (device.running && term === origin(device.running)));
+}
+
+// Over the whole fleet, with the robot of exactly that name first.
+function found(devices, search, view, sources) {
+  const [lower, terms] = [search.toLowerCase(), search.toLowerCase().split(/\s+/)];
+  const exactness = ({ name }) => (name === search) + (name.toLowerCase() === lower);
+  const matching = sorted(devices.filter((device) => matches(device, terms, sources)), view);
+  return matching.sort((first, second) => exactness(second) - exactness(first));
 }
 
 function sorted(devices, { sort, direction }) {
@@ -76,22 +94,30 @@ function sorted(devices, { sort, direction }) {
 }
 
 export function renderRobots(status, view) {
-  const terms = view.search.normalize().toLowerCase().split(/\s+/).filter(Boolean);
-  const found = status.devices.filter((device) => matches(device, terms));
-  const listed = sorted(found.filter(FILTERS[view.filter]), view);
+  const sources = new Map(status.releases.map((each) => [each.version, each.provenance]));
+  const own = status.devices.filter((device) => device.presence !== "elsewhere");
+  const [search, filter] = [view.search.trim(), Object.hasOwn(FILTERS, view.filter) ? view.filter : "All"];
+  // The robot with the focus stays in the list, and the pages turn with it.
+  const focused = document.activeElement?.closest("#robots tr")?.dataset.device;
+  const passes = (device) => device.name === focused || (device.presence !== "elsewhere" && FILTERS[filter](device));
+  const listed = search ? found(status.devices, search, view, sources) : sorted(status.devices.filter(passes), view);
   const lastPage = Math.max(0, Math.ceil(listed.length / PAGE_ROWS) - 1);
-  view.page = Math.min(view.page, lastPage);
+  const focusedAt = listed.findIndex((device) => device.name === focused);
+  view.page = focusedAt < 0 ? Math.min(view.page, lastPage) : Math.floor(focusedAt / PAGE_ROWS);
   const start = view.page * PAGE_ROWS;
   const rows = listed.slice(start, start + PAGE_ROWS);
 
-  render("map", status.devices.length > PAGE_ROWS && map(status.devices, new Set(listed), view));
-  render("filters", Object.entries(FILTERS).map(([name, test]) =>
-    html("button", { "data-filter": name, "aria-pressed": name === view.filter },
-      name, span("note", count(found.filter(test).length)))));
-  render("robots", html("thead", {}, heading(view)), html("tbody", {}, rows.map((d) => row(d, status.at, view))));
+  render("map", own.length > PAGE_ROWS && !search && map(own, new Set(listed), view));
+  render("filters",
+    Object.entries(FILTERS).map(([name, test]) =>
+      html("button", { "data-filter": name, "aria-pressed": !search && name === filter },
+        name, span("note", count(own.filter(test).length)))),
+    search && span("note last", `${plural(listed.length, "robot")} found in the whole fleet`));
+  render("robots", html("thead", {}, heading(view)),
+    html("tbody", {}, rows.map((device) => row(device, { now: status.at, sources }, view))));
   const turn = (label, page) =>
     html("button", { "data-page": page, disabled: page < 0 || page > lastPage ? "" : null }, label);
-  const nothing = status.devices.length ? "No robot matches." : "Add a robot with edge-pulse enroll.";
+  const nothing = own.length || search ? "No robot matches." : "No robot is on this channel.";
   render(
     "pages",
     !rows.length && div("empty", nothing),
@@ -110,10 +136,11 @@ function heading({ sort, direction }) {
       html("button", { "data-sort": name }, name))));
 }
 
-function row(device, now, view) {
+function row(device, context, view) {
   const cells = Object.values(COLUMNS).map(({ cell, isNumber }) =>
-    html("td", { class: isNumber ? "number" : null }, cell(device, now)));
-  return html("tr", { "data-device": device.name, "aria-current": device.name === view.selected }, cells);
+    html("td", { class: isNumber ? "number" : null }, cell(device, context)));
+  const { name } = device;
+  return html("tr", { "data-key": name, "data-device": name, "aria-current": name === view.robot }, cells);
 }
 
 function map(devices, listed, view) {
@@ -124,7 +151,7 @@ function map(devices, listed, view) {
       class: `${tone}${listed.has(device) ? "" : " faded"}`,
       title: `${device.name}: ${label}`,
       "data-device": device.name,
-      "aria-current": device.name === view.selected,
+      "aria-current": device.name === view.robot,
     });
   });
 }

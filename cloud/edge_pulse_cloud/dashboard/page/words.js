@@ -1,9 +1,8 @@
 // Number formats and phrases.
 
 export const NONE = "–";
-export const count = (value) => value.toLocaleString("en-US");
+export const count = new Intl.NumberFormat("en-US").format;
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
-export const running = (device) => device.active ?? device.held;
 
 export function number(value) {
   if (value == null) return NONE;
@@ -23,13 +22,19 @@ export function age(seconds) {
   return `${Math.floor(Math.max(seconds, 0) / scale)} ${name}`;
 }
 
-export const clock = (at) => new Date(at * 1000).toLocaleString();
-export const origin = (release) => (release ? `v${release.origin ?? release.version}` : NONE);
+export const ago = (seconds) => (seconds < 60 ? "just now" : `${age(seconds)} ago`);
 
-export function version(release) {
-  if (!release || release.origin === release.version) return origin(release);
-  return `v${release.origin ?? "?"} (as ${release.version})`;
-}
+const CLOCK = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
+export const clock = (at) => CLOCK.format(at * 1000);
+
+// A release goes by the version under which it was published, whichever it travels under.
+export const origin = (release) => (release ? `v${release.origin ?? "?"}` : NONE);
+export const step = (source) => (source?.step == null ? null : `step ${count(source.step)}`);
+
+export const publication = (status, release) => status.releases.find((each) => each.version === release?.origin);
+
+export const changed = ({ action, from_version: from, to_version: to }) =>
+  action === "pin" ? `Pinned to v${to}` : `Rolled back${from ? ` from v${from}` : ""} to v${to}`;
 
 const WHY = {
   newest: "the newest",
@@ -39,10 +44,28 @@ const WHY = {
   canary: "canary",
   device_pin: "pinned",
 };
-export const why = (target) => (target.group ? `pinned by ${target.group}` : WHY[target.why]);
+export const why = (target) => (target.group ? `pinned with ${target.group}` : WHY[target.why]);
+
+const REFUSALS = { login: "Login refused", certificate: "Certificate refused" };
+
+// The label and tone of a channel's link to the broker.
+export function linkState(broker) {
+  if (!broker) return ["Not served", "warn"];
+  if (broker.state === "unreachable") return [REFUSALS[broker.cause] ?? "Broker unreachable", "bad"];
+  return { connected: ["Live", "good"], connecting: ["Connecting", "warn"] }[broker.state] ?? ["Link unknown", "idle"];
+}
+
+export const ROLLOUT_STATES = {
+  running: ["Running", "canary"],
+  paused: ["Paused", "warn"],
+  promoted: ["Promoted", "good"],
+  rolled_back: ["Rolled back", "bad"],
+  aborted: ["Aborted", "idle"],
+};
 
 // Each state's label, tone and meaning, the worst first.
 export const STATES = {
+  duplicate: ["Duplicate identity", "bad", "Two agents report under this name. Revoke it, and enroll each robot under its own."],
   rejected: ["Rejected", "bad", "It refuses the release that it should run."],
   needs_upgrade: ["Needs upgrade", "bad", "Its edge-pulse cannot read float8 tensors. Upgrade it, or pin it to an earlier release."],
   offline: ["Offline", "bad", "The broker lost its connection."],
@@ -51,10 +74,10 @@ export const STATES = {
   old_keys: ["Old keys", "warn", "It has not followed the last change of keys."],
   behind: ["Behind", "info", "It does not yet run what it should."],
   online: ["Online", "good", "It reports, and runs what it should."],
-  unknown: ["Unknown", "idle", "Nobody listens for its reports."],
+  unknown: ["Unknown", "idle", "It has not been heard since listening last stopped. The rest is from its last report."],
   stopped: ["Stopped", "idle", "It shut down in good order."],
   never: ["Never seen", "idle", "It is enrolled, and has not reported."],
-  elsewhere: ["Other channel", "idle", "It reports only on another channel."],
+  elsewhere: ["Other channel", "idle", "It reports on another channel."],
 };
 
 export function statesOf(device) {
