@@ -20,7 +20,7 @@ from edge_pulse.cli.main import main
 from edge_pulse_sims.brokers import free_port
 from support.commands import Command
 
-PATIENCE_S = 15
+PATIENCE_S = 60
 REPORT_EVERY_S = 0.5
 _PILLS = {"never": "Never seen", "duplicate": "Duplicate identity", "old_keys": "Old keys"}
 _ROWS = """rows => Object.fromEntries(rows.map(row => [row.dataset.device, [

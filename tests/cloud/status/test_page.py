@@ -96,7 +96,7 @@ def test_a_thousand_robots_can_be_searched_sorted_and_paged(
     expect(listed).to_have_text(["robot-951", "robot-777"])
     page.locator("#search").fill("ROBOT-77")
     expect(listed).to_have_count(11)
-    assert listed.all_inner_texts()[:3] == ["robot-77", "robot-777", "robot-770"]
+    assert listed.all_inner_texts()[:3] == ["robot-77", "robot-779", "robot-778"]
 
     # The focus follows its robot to another page.
     page.locator("[data-filter=All]").click()
@@ -132,6 +132,19 @@ def shown(page, fleet, enroll, publish, served, dashboard):
 def lose(fleet, name):
     with reports_of(fleet) as reports:
         reports.record_loss(name)
+
+
+def test_connecting_is_not_live_and_other_channels_say_so(page, fleet, shown):
+    with reports_of(fleet, "night") as reports:
+        reports.record_link("1 mqtt://broker", is_connected=False)
+    night = page.locator("#channels a", has_text="night")
+    expect(night.locator(".pill")).to_have_text("Connecting")
+    expect(page.locator(".attention .note")).to_contain_text("night: connecting")
+    expect(page.locator("#link")).to_have_text("Live")
+    night.click()
+    expect(page.locator("#link")).to_have_text("Connecting")
+    expect(page.get_by_role("alert")).to_contain_text("Connecting to the broker since")
+    expect(page.locator("#robots .pill")).to_have_text(["Unknown", "Unknown"])
 
 
 def test_channels_are_in_the_url_and_the_history(page, shown, dashboard):

@@ -102,7 +102,7 @@ allow_anonymous false"""
             expect(page.locator("#link")).to_have_text(label)
             expect(page.get_by_role("alert")).to_contain_text(words)
             expect(page.get_by_role("alert")).to_contain_text(views.json["broker"]["problem"])
-            assert cause in views.line("Serving")
+            assert views.json["broker"]["problem"] in views.line("Serving")
             assert views.metric("broker_unreachable_since_timestamp_seconds", cause=cause)
             assert "not the password" not in page.content() + views.text
             serve.stop()

@@ -2,7 +2,7 @@
 
 import { ago, clock } from "./words.js";
 
-const KEPT_LETTERS = 10;
+const LEAST_CUT_LETTERS = 10;
 
 function filled(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -67,12 +67,15 @@ function patch(old, fresh) {
 }
 
 // Names differ at their ends, so a long one is cut in the middle. All of it can still be copied.
-export function keepingEnd(text) {
+export function keepingEnd(text, kept = 10) {
   const letters = [...text];
-  if (letters.length <= 2 * KEPT_LETTERS) return span("whole", text);
-  const [start, end] = [letters.slice(0, -KEPT_LETTERS), letters.slice(-KEPT_LETTERS)];
+  if (letters.length <= kept + LEAST_CUT_LETTERS) return span("whole", text);
+  const [start, end] = [letters.slice(0, -kept), letters.slice(-kept)];
   return html("span", { class: "whole", title: text }, span("start", start.join("")), span("end", end.join("")));
 }
+
+// A step often comes before a suffix, as in ppo_1000000_steps.zip.
+export const fileName = (text) => keepingEnd(text, 18);
 
 export const robotButton = (name) =>
   html("button", { class: "name", "data-device": name, "data-key": name, "aria-label": name }, keepingEnd(name));

@@ -12,6 +12,7 @@ import { renderTiles } from "./tiles.js";
 import { renderTimeline } from "./timeline.js";
 
 const [POLL_MS, LEAST_REST_MS, TIMEOUT_MS, FORMAT] = [500, 100, 8000, 1];
+const HIDDEN_POLL_MS = 15000; // keeps the tab's title true
 const searchBox = document.getElementById("search");
 const view = { sort: "State", direction: 1, page: 0, events: null };
 let status = null;
@@ -40,13 +41,13 @@ function draw() {
   renderSide(status, view);
 }
 
+const reveal = (id) => document.getElementById(id).scrollIntoView({ block: "nearest" });
 const deviceNamed = (name) => status?.devices.find((each) => each.name === name);
 
 // A new call takes over from the one before, whose answers are dropped.
 async function poll() {
   clearTimeout(timer);
   const [own, startedAt] = [++turn, performance.now()];
-  if (document.hidden && status) return;
   try {
     const fresh = (await get("status.json", { channel: view.channel })) ?? (await get("status.json", {}));
     if (own !== turn) return;
@@ -56,6 +57,7 @@ async function poll() {
     const device = deviceNamed(view.robot);
     const home = isSeeking && device?.channel;
     if (isNews || isSeeking) draw();
+    if (isSeeking && (view.robot || view.filter)) reveal(view.robot ? "side" : "listing");
     isSeeking = false;
     if (home) return go({ channel: home });
     renderHeader(status, view, null);
@@ -70,7 +72,8 @@ async function poll() {
     if (!(error instanceof Refusal)) console.warn(error);
     renderHeader(status, view, error instanceof Refusal ? error.message : "Lost the server");
   }
-  timer = setTimeout(poll, Math.max(LEAST_REST_MS, POLL_MS - (performance.now() - startedAt)));
+  const restMs = (document.hidden ? HIDDEN_POLL_MS : POLL_MS) - (performance.now() - startedAt);
+  timer = setTimeout(poll, Math.max(LEAST_REST_MS, restMs));
 }
 
 function show(changes) {
@@ -93,13 +96,14 @@ function go(changes, isNewEntry = false) {
 
 function followLink() {
   isSeeking = true;
+  document.querySelector("#robots :focus")?.blur(); // or its row would come along
   show(readPlace());
 }
 
 function select(robot) {
   const channel = deviceNamed(robot)?.channel;
   go(channel ? { robot, channel } : { robot }, Boolean(channel));
-  document.getElementById("side").scrollIntoView({ block: "nearest" });
+  reveal("side");
 }
 
 function closePanel() {
@@ -119,7 +123,7 @@ document.addEventListener("click", ({ target }) => {
   if (page) show({ page: Number(page) });
   if (filter) {
     go({ filter: filter === "All" ? "" : filter, search: "" });
-    if (!control.closest("#listing")) document.getElementById("listing").scrollIntoView();
+    if (!control.closest("#listing")) reveal("listing");
   }
 });
 document.addEventListener("keydown", (event) => {

@@ -1,6 +1,6 @@
 // The map and the table of robots.
 
-import { div, html, keepingEnd, render, robotButton, span } from "./dom.js";
+import { div, fileName, html, keepingEnd, render, robotButton, span } from "./dom.js";
 import { NONE, STATES, age, count, number, origin, plural, size, statesOf, step, why } from "./words.js";
 
 const PAGE_ROWS = 25;
@@ -33,7 +33,7 @@ const COLUMNS = {
   Falls: numeric((device) => device.returns?.falls, count),
   Missed: numeric(counted("missed_deadlines"), count),
   Received: numeric(counted("bytes_received"), size),
-  Software: { key: (device) => device.software, cell: (device) => device.software ?? NONE },
+  Software: { isNumber: true, key: (device) => device.software, cell: (device) => device.software ?? NONE },
   Seen: numeric((device) => device.seen_at, (at, _, now) => `${age(now - at)} ago`),
 };
 
@@ -54,7 +54,7 @@ function runsCell({ running, seen_at }, { sources }) {
   if (!running) return seen_at == null ? NONE : "nothing";
   const source = sources.get(running.origin);
   const name = source?.file ?? source?.label;
-  return [origin(running), name && span("source", keepingEnd(name)), step(source) && span("source", step(source))];
+  return [origin(running), name && span("source", fileName(name)), step(source) && span("source", step(source))];
 }
 
 function targetCell({ target }) {

@@ -22,7 +22,8 @@ export function renderStart({ release, devices, channel, broker }) {
   render(
     "start",
     html("h2", {}, "Send your first release"),
-    div("note", "In place of fleet, put the folder that you gave to edge-pulse serve. If the broker needs a login, add its options too."),
+    div("note", "Here ", html("span", { class: "mono" }, "fleet"), " is the folder that you gave to edge-pulse serve. ",
+      "If the broker needs a login or a certificate, add the same options."),
     html("ol", {}, steps.map(([isDone, title, hint, command], index) =>
       html("li", {}, pill(isDone ? ["✓", "good"] : [String(index + 1), "info"]),
         div(null, html("b", {}, title), ` ${hint}`), html("code", { class: "mono" }, command)))),

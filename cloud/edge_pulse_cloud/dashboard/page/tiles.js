@@ -1,6 +1,6 @@
 // The channel at a glance, and what needs attention in the whole fleet.
 
-import { div, html, keepingEnd, meter, render, span, time } from "./dom.js";
+import { div, fileName, html, meter, render, span, time } from "./dom.js";
 import { linkTo } from "./place.js";
 import { NONE, STATES, changed, count, linkState, origin, publication, size, step, why } from "./words.js";
 
@@ -28,8 +28,8 @@ function releaseTile(status, { provenance: source }) {
   if (!release) return tile("release", "Release", NONE, null, "Nothing is published yet");
   const published = publication(status, release);
   return tile("release", "Release", [origin(release), html("small", {}, ` ${why(release)}`)], null, [
-    source?.label && div(null, html("b", {}, source.label)),
-    div(null, source?.file ? keepingEnd(source.file) : span("mono", release.tag), step(source) && `, ${step(source)}`),
+    source?.label && div("label", source.label),
+    div(null, source?.file ? fileName(source.file) : span("mono", release.tag), step(source) && `, ${step(source)}`),
     release.change
       ? changeNotice(release.change, at)
       : published && div(null, "Published ", time(published.at, at), published.who && ` by ${published.who}`),
@@ -68,7 +68,7 @@ function attentionTile({ channels, is_disk_full }, own) {
     is_disk_full && "Cannot tell: the disk is full",
     ...others.slice(0, MOST_CHANNELS_NAMED).map((each) =>
       html("a", { href: linkTo({ channel: each.channel, filter: each.troubled && "Need attention" }) },
-        keepingEnd(each.channel), `: ${[problems(each), doubtOf(each)].filter(Boolean).join(", ")}`)),
+        html("bdi", {}, each.channel), `: ${[problems(each), doubtOf(each)].filter(Boolean).join(", ")}`)),
     others.length > MOST_CHANNELS_NAMED && `and ${others.length - MOST_CHANNELS_NAMED} more`,
   ].filter(Boolean);
   const troubled = total("troubled");

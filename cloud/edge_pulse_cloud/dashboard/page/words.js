@@ -22,14 +22,14 @@ export function age(seconds) {
   return `${Math.floor(Math.max(seconds, 0) / scale)} ${name}`;
 }
 
-export const ago = (seconds) => (seconds < 60 ? "just now" : `${age(seconds)} ago`);
+export const ago = (seconds) => (seconds < 20 ? "just now" : `${age(seconds)} ago`);
 
 const CLOCK = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
 export const clock = (at) => CLOCK.format(at * 1000);
 
 // A release goes by the version under which it was published, whichever it travels under.
 export const origin = (release) => (release ? `v${release.origin ?? "?"}` : NONE);
-export const step = (source) => (source?.step == null ? null : `step ${count(source.step)}`);
+export const step = (source) => (source?.step == null ? null : `step\u00a0${count(source.step)}`);
 
 export const publication = (status, release) => status.releases.find((each) => each.version === release?.origin);
 
