@@ -107,6 +107,7 @@ def test_a_thousand_robots_can_be_searched_sorted_and_paged(
         reports.record_loss("robot-30")
     expect(listed.first).to_have_text("robot-30")
     expect(listed.first).to_be_focused()
+    expect(page.locator("#map .bad")).to_have_count(3)
 
 
 LONG = "warehouse-north-aisle-seventeen-picker-unit-"
@@ -269,14 +270,12 @@ LOOKS = """() => {
 }"""
 
 
-@pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_text_has_contrast_and_names_keep_their_case(page, fleet, enroll, broker, command, scheme):
+def test_text_has_contrast_and_names_keep_their_case(page, fleet, enroll, broker, command):
     with (
         Publisher(fleet, broker.url) as publisher,
         Subscriber(enroll("iRobot"), broker.url, report_every_s=0.5) as robot,
         Dashboard(FleetView(fleet), Address("127.0.0.1", 0)) as dashboard,
     ):
-        page.emulate_media(color_scheme=scheme)
         page.goto(f"{dashboard.url}#robot=iRobot")
         publisher.publish({"w": np.zeros(100, np.float32)})
         robot.confirm(wait_until(robot.take))
@@ -289,8 +288,11 @@ def test_text_has_contrast_and_names_keep_their_case(page, fleet, enroll, broker
         expect(page.locator("#link")).to_have_text("Not served")
         expect(page.locator("#robots .pill")).to_have_text("Unknown")
         expect(page.locator(".attention .note")).to_have_text("Cannot tell: not served")
-        looks = page.evaluate(LOOKS)
+        light = page.evaluate(LOOKS)
+        page.emulate_media(color_scheme="dark")
+        looks = light + (dark := page.evaluate(LOOKS))
 
+    assert light[0][1] != dark[0][1]
     assert {"canary", "Unknown", "iRobot"} <= {text for text, _, _ in looks}
     assert [(text, contrast) for text, contrast, _ in looks if contrast < 4.5] == []
     assert [text for text, _, is_raised in looks if is_raised and "iRobot" in text] == []

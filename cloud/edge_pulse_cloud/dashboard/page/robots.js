@@ -107,7 +107,7 @@ export function renderRobots(status, view) {
   const start = view.page * PAGE_ROWS;
   const rows = listed.slice(start, start + PAGE_ROWS);
 
-  render("map", own.length > PAGE_ROWS && !search && map(own, new Set(listed), view));
+  renderMap(own.length > PAGE_ROWS && !search ? own : [], new Set(listed), view);
   render("filters",
     Object.entries(FILTERS).map(([name, test]) =>
       html("button", { "data-filter": name, "aria-pressed": !search && name === filter },
@@ -143,15 +143,21 @@ function row(device, context, view) {
   return html("tr", { "data-key": name, "data-device": name, "aria-current": name === view.robot }, cells);
 }
 
-function map(devices, listed, view) {
+// It has thousands of cells and seldom changes, so it is built only when it does.
+let mapDrawn = "";
+
+function renderMap(devices, listed, view) {
   const order = { sort: devices.length > MAX_MAP_CELLS ? "State" : "Robot", direction: 1 };
-  return sorted(devices, order).slice(0, MAX_MAP_CELLS).map((device) => {
-    const [label, tone] = STATES[statesOf(device)[0]];
-    return html("i", {
-      class: `${tone}${listed.has(device) ? "" : " faded"}`,
-      title: `${device.name}: ${label}`,
-      "data-device": device.name,
-      "aria-current": device.name === view.robot,
-    });
-  });
+  const cells = sorted(devices, order).slice(0, MAX_MAP_CELLS)
+    .map((device) => [device.name, statesOf(device)[0], listed.has(device), device.name === view.robot]);
+  const drawn = JSON.stringify(cells);
+  if (drawn === mapDrawn) return;
+  mapDrawn = drawn;
+  render("map", cells.map(([name, state, isListed, isSelected]) =>
+    html("i", {
+      class: `${STATES[state][1]}${isListed ? "" : " faded"}`,
+      title: `${name}: ${STATES[state][0]}`,
+      "data-device": name,
+      "aria-current": isSelected,
+    })));
 }

@@ -40,7 +40,7 @@ function rollout(latest, now) {
     // A reason may begin with a robot's name, so it gets no capital.
     html("p", { class: "reason" }, latest.reason && [is_open ? "Now: " : "Why: ", latest.reason]),
     canaries.length > 0 && html("p", { class: "reason canaries" }, "Canaries: ",
-      canaries.slice(0, MOST_CANARIES_NAMED).map((name, index) => [index > 0 && ", ", robotButton(name)]),
+      [...canaries].sort().slice(0, MOST_CANARIES_NAMED).map((name, index) => [index > 0 && ", ", robotButton(name)]),
       unnamed > 0 && ` and ${count(unnamed)} more`),
   ];
 }
