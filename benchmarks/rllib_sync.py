@@ -18,7 +18,8 @@ from unittest import mock
 # Ray reads these when it is imported. The first keeps it on loopback, on any system.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-os.environ["RLLIB_TEST_NO_TF_IMPORT"] = "1"  # which would take seconds in every runner
+# These imports would take seconds in every runner.
+os.environ["RLLIB_TEST_NO_TF_IMPORT"] = os.environ["RLLIB_TEST_NO_JAX_IMPORT"] = "1"
 
 import numpy as np
 import ray
@@ -45,8 +46,9 @@ def loopback_ray(runners_apart: bool = False) -> Iterator[None]:
     ):
         cluster = Cluster()
         try:
-            own_cpus = 0 if runners_apart else 4
-            cluster.add_node(num_cpus=own_cpus, include_dashboard=False)
+            own_cpus = 0 if runners_apart else 2
+            unused = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
+            cluster.add_node(num_cpus=own_cpus, **unused)
             if runners_apart:
                 cluster.add_node(num_cpus=2)
             ray.init(cluster.address, log_to_driver=False)

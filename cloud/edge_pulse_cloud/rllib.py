@@ -1,7 +1,10 @@
 """For RLlib's new API stack: a callback that publishes to robots, and patches for EnvRunners."""
 
 import logging
+import sys
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 from typing_extensions import Self
@@ -18,7 +21,7 @@ from edge_pulse.events import emit  # noqa: E402
 from edge_pulse_cloud.checkpoints import Checkpoint  # noqa: E402
 from edge_pulse_cloud.training import rllib_observations  # noqa: E402
 from edge_pulse_cloud.training.adapter import Adapter  # noqa: E402
-from edge_pulse_cloud.training.rllib_actor import Policy  # noqa: E402
+from edge_pulse_cloud.training.rllib_actor import Policy, keep_updates_whole  # noqa: E402
 from edge_pulse_cloud.training.rllib_sync import PatchSender  # noqa: E402
 
 __all__ = ["PublishCallback", "sync_with_patches"]
@@ -41,13 +44,13 @@ def sync_with_patches(algorithm: Any, **_: object) -> None:
 
 
 class PublishCallback(Adapter, RLlibCallback):  # type: ignore[misc]
-    """Pass it to `config.callbacks`. It publishes after a training iteration.
+    """Pass it to `config.callbacks`. It publishes after an iteration, and at `algorithm.stop()`.
 
     Only this object publishes. What remote EnvRunners and checkpoints get in its place holds
     neither the fleet nor the broker. `action_error` is measured on the runners' last samples.
     """
 
-    _sees_observations, _trainer = True, "RLlib"
+    _sees_observations = True
     _seen: Array | None = None
 
     def __call__(self) -> Self:
@@ -68,6 +71,17 @@ class PublishCallback(Adapter, RLlibCallback):  # type: ignore[misc]
     def on_algorithm_init(self, *, algorithm: Any, **_: object) -> None:
         _require_new_stack(algorithm)
         self._seen = None
+        self._schedule.source["trainer"] = f"RLlib {type(algorithm).__name__}"
+        self._schedule.source["run"] = Path(algorithm.logdir).name
+        keep_updates_whole(algorithm)
+        algorithm.cleanup = partial(self._close_after, algorithm.cleanup)
+
+    def _close_after(self, cleanup: Callable[[], None]) -> None:
+        """RLlib has no callback for `stop`, and under Tune nobody else could close this one."""
+        try:
+            cleanup()
+        finally:
+            self._schedule.close(ended_by=sys.exc_info()[0])
 
     def on_sample_end(self, *, env_runner: Any, samples: Any, **_: object) -> None:
         if self._needs_samples:

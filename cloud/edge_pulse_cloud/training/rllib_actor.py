@@ -1,13 +1,16 @@
 """Turns an RLlib algorithm's default module and connectors into policy steps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
+from functools import partial
+from threading import RLock
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box
+from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
@@ -57,6 +60,23 @@ _TO_ENV = [
 
 # One copy for each algorithm, since without a local runner it comes from another process.
 _spare_modules: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def keep_updates_whole(algorithm: Any) -> None:
+    """APPO and IMPALA update in a thread, so their weights could be read in mid-update."""
+    if isinstance(algorithm.config, IMPALAConfig):
+        algorithm.learner_group.foreach_learner(_take_turns)
+
+
+def _take_turns(learner: Any) -> None:
+    lock = RLock()
+
+    def locked(method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with lock:
+            return method(*arguments, **options)
+
+    learner.apply_gradients = partial(locked, learner.apply_gradients)
+    learner.get_state = partial(locked, learner.get_state)
 
 
 class Policy:

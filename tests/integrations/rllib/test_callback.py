@@ -1,62 +1,28 @@
-from benchmarks.rllib_sync import loopback_ray  # first, since Ray reads its settings on import
+import threading
+import time
+from pathlib import Path
 
-# isort: split
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from ray import cloudpickle
+from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
-from ray.rllib.algorithms.sac import SACConfig
-from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
+from ray.rllib.connectors.env_to_module import FlattenObservations
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
-from ray.rllib.env.multi_agent_env import make_multi_agent
 from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 
 from edge_pulse import EdgePulseError, Publisher, load_into
+from edge_pulse.keys.enrolment import enroll_trainer
 from edge_pulse_cloud.rllib import PublishCallback
 from support.events import events_in
 from support.following import actions_of, following, rms
-
-SMALL = {"fcnet_hiddens": [32, 32]}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cluster():
-    with loopback_ray():
-        yield
-
-
-@pytest.fixture
-def build():
-    built = []
-
-    def build(config):
-        built.append(config.build_algo())
-        return built[-1]
-
-    yield build
-    for algorithm in built:
-        algorithm.stop()
-
-
-def base(config, env="Pendulum-v1", model=SMALL, **runners):
-    config = config.environment(env).env_runners(**{"num_env_runners": 0} | runners)
-    config = config.reporting(min_time_s_per_iteration=0)
-    return config.rl_module(model_config=model).debugging(seed=0)
-
-
-def ppo(**settings):
-    sizes = {"train_batch_size_per_learner": 128, "minibatch_size": 64, "num_epochs": 2}
-    return base(PPOConfig(), **settings).training(**sizes, lr=0.003)
-
-
-def filtered(**options):
-    return {"env_to_module_connector": lambda *_: MeanStdFilter(**options)}
+from support.history import last_source
+from support.rllib_configs import SMALL, asynchronous, base, filtered, multi_agent, ppo, sac
 
 
 def trained(algorithm, iterations=2):
@@ -65,8 +31,8 @@ def trained(algorithm, iterations=2):
     return algorithm
 
 
-def latest(fleet, broker):
-    with Publisher(fleet, broker) as publisher:
+def latest(fleet, broker, channel="default"):
+    with Publisher(fleet, broker, channel) as publisher:
         return publisher.latest
 
 
@@ -101,34 +67,36 @@ def played(algorithm, release=None):
         load_into(runner.module, release, strict=False)
     for connector in runner._env_to_module.connectors:
         connector._update_stats = False
-    runner.sample(num_timesteps=150, explore=False)
+    runner.sample(num_timesteps=40, explore=False)
     assert np.std(sent) > 1e-3
     return np.array(seen), np.array(sent)
 
 
-def errors_of(release, algorithm):
-    seen, sent = played(algorithm)
-    return actions_of(release, seen) - sent
-
-
-def test_a_device_acts_as_a_runner_does_and_copies_do_not_publish(
+def test_with_a_remote_runner_a_device_acts_as_it_does_exactly_or_within_a_budget(
     fleet, broker, enroll, build, tmp_path
 ):
-    callback = PublishCallback(fleet, broker.url, every_s=3600)
-    config = ppo(num_env_runners=1, create_local_env_runner=False, **filtered(clip_by_value=1.5))
+    exact = PublishCallback(fleet, broker.url, every_s=3600)
+    rounded = PublishCallback(fleet, broker.url, "rounded", every_s=0, action_error=0.02)
+    runner = {"runners": 1, "create_local_env_runner": False, **filtered(clip_by_value=1.5)}
+    config = ppo(lr=1e-4, batch=128, model={"fcnet_hiddens": [96, 96]}, **runner)
     with following(fleet, broker, enroll("robot")) as held:
-        algorithm = trained(build(config.callbacks(callback)), 3)
+        algorithm = trained(build(config.callbacks([exact, rounded])), 4)
         seen, sent = played(algorithm)
         algorithm.save_to_path(tmp_path / "checkpoint")
         on_runners = algorithm.env_runner_group.foreach_env_runner(
             lambda runner: [hasattr(each, "receipt") for each in runner._callbacks]
         )
         algorithm.stop()
-        callback.close()
-        release = held(callback)
-    assert (release.version, release.metadata["step"]) == (2, 3)
+        release = held(exact)
+    assert release.version == 2
+    assert last_source(fleet) == ("RLlib PPO", 4, Path(algorithm.logdir).name)
     assert np.abs(actions_of(release, seen) - sent).max() < 1e-5
-    assert on_runners == [[False]]
+
+    release = latest(fleet, broker.url, "rounded")
+    assert 1e-4 < rms(actions_of(release, seen) - sent) < 0.04
+    assert rounded.receipt.patch_bytes < sum(w.nbytes for w in release.weights.values()) / 10
+
+    assert on_runners == [[False, False]]  # so no copy can publish
     stored = [path.read_bytes() for path in (tmp_path / "checkpoint").rglob("*.pkl")]
     assert stored and not any(broker.url.encode() in data for data in stored)
 
@@ -148,18 +116,23 @@ def test_a_checkpoint_trains_on_and_publishes_only_with_the_config(
     assert latest(fleet, no_broker).metadata["step"] == 2
 
 
-def test_a_function_makes_it_where_tune_runs_the_algorithm(fleet, no_broker, build):
-    config = ppo().callbacks(lambda: PublishCallback(fleet, no_broker, every_s=0))
-    algorithm = trained(build(cloudpickle.loads(cloudpickle.dumps(config))))
-    algorithm.callbacks[0].close()
-    assert latest(fleet, no_broker).version == 2
+def test_a_trials_last_policy_reaches_the_fleet_from_a_trainers_folder(fleet, broker, tmp_path):
+    enroll_trainer(fleet, "gpu", folder := tmp_path / "gpu")
+    url = broker.url
+    config = ppo().callbacks(lambda: PublishCallback(folder, url, every_s=3600))
+    run = tune.RunConfig(stop={"training_iteration": 3}, storage_path=str(tmp_path), verbose=0)
+    with Publisher(fleet, url):
+        [result] = tune.Tuner("PPO", param_space=config, run_config=run).fit()
+    assert last_source(fleet) == ("RLlib PPO", 3, Path(result.path).name)
 
 
-def sac():
-    config = base(SACConfig(), **filtered())
-    return config.training(
-        num_steps_sampled_before_learning_starts=150, train_batch_size_per_learner=16
-    )
+def test_a_stop_after_an_exception_publishes_nothing_more(fleet, no_broker, build):
+    algorithm = trained(build(ppo().callbacks(PublishCallback(fleet, no_broker, every_s=3600))))
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        algorithm.stop()
+    assert latest(fleet, no_broker).metadata["step"] == 1
 
 
 class Lopsided(gym.Wrapper):
@@ -171,7 +144,7 @@ class Lopsided(gym.Wrapper):
 
 
 RUNNABLE = {
-    "sac": sac,
+    "sac": lambda: sac(learns_after=6, **filtered()),
     "rescaled": lambda: ppo(env=Lopsided, **filtered(de_mean_to_zero=False)),
     "clipped": lambda: ppo(env=Lopsided).environment(normalize_actions=False, clip_actions=True),
     "unlimited": lambda: ppo(env=Lopsided).environment(normalize_actions=False),
@@ -188,8 +161,8 @@ RUNNABLE = {
 def test_default_modules_run_on_a_device(kind, fleet, no_broker, build):
     with PublishCallback(fleet, no_broker, every_s=0) as callback:
         algorithm = trained(build(RUNNABLE[kind]().callbacks(callback)))
-    release = latest(fleet, no_broker)
-    assert np.abs(errors_of(release, algorithm)).max() < 1e-5
+    release, (seen, sent) = latest(fleet, no_broker), played(algorithm)
+    assert np.abs(actions_of(release, seen) - sent).max() < 1e-5
     # SAC has not learnt anything after its first iteration.
     assert release.version == (1 if kind == "sac" else 2)
 
@@ -197,9 +170,7 @@ def test_default_modules_run_on_a_device(kind, fleet, no_broker, build):
 @pytest.mark.parametrize("kind", [APPOConfig, IMPALAConfig])
 def test_asynchronous_algorithms_ship_the_learners_weights(kind, fleet, no_broker, build):
     with PublishCallback(fleet, no_broker, every_s=0) as callback:
-        config = base(kind(), use_env_runner_state_server=False).callbacks(callback)
-        config.learners(num_learners=0, num_aggregator_actors_per_learner=0)
-        algorithm = build(config.training(train_batch_size_per_learner=50))
+        algorithm = build(asynchronous(kind()).callbacks(callback))
         first = algorithm.get_weights()["default_policy"]["pi.net.mlp.0.weight"]
         while callback.receipt is None or callback.receipt.version < 2:
             algorithm.train()
@@ -209,26 +180,31 @@ def test_asynchronous_algorithms_ship_the_learners_weights(kind, fleet, no_broke
     assert np.abs(actions_of(release, seen) - sent).max() < 1e-5
 
 
-def test_a_budget_on_a_remote_runners_observations(fleet, no_broker, build):
-    with PublishCallback(fleet, no_broker, every_s=0, action_error=0.02) as callback:
-        model = {"fcnet_hiddens": [96, 96]}
-        config = ppo(model=model, num_env_runners=1, **filtered()).training(lr=1e-4)
-        algorithm = trained(build(config.callbacks(callback)), 4)
-    release = latest(fleet, no_broker)
-    assert 1e-4 < rms(errors_of(release, algorithm)) < 0.04
-    assert callback.receipt.patch_bytes < sum(w.nbytes for w in release.weights.values()) / 10
+def test_weights_are_not_taken_in_the_middle_of_an_update(fleet, no_broker, build):
+    with PublishCallback(fleet, no_broker, every_s=0) as callback:
+        algorithm = build(asynchronous(APPOConfig()).callbacks(callback))
+        learner, is_halfway = algorithm.learner_group._learner, threading.Event()
+        learner.set_state({"weights_seq_no": 1})
+
+        def update(*_):
+            for tensor in learner.module["default_policy"].parameters():
+                tensor.data.fill_(0.5)
+                if not is_halfway.is_set():
+                    is_halfway.set()
+                    time.sleep(0.3)
+
+        learner.get_optimizer().register_step_pre_hook(update)
+        (thread := threading.Thread(target=learner.apply_gradients, args=({},))).start()
+        assert is_halfway.wait(60)
+        callback.on_train_result(algorithm=algorithm)
+        thread.join()
+    layers = [w for name, w in latest(fleet, no_broker).weights.items() if "mlp" in name]
+    assert layers and all((w == 0.5).all() for w in layers)
 
 
 class Clamped(DefaultPPOTorchRLModule):
     def _forward(self, batch, **options):
         return super()._forward({**batch, "obs": batch["obs"].clamp(-100, 100)}, **options)
-
-
-def multi_agent():
-    config = ppo(env=make_multi_agent("Pendulum-v1")).environment(env_config={"num_agents": 2})
-    return config.multi_agent(
-        policies={"p0", "p1"}, policy_mapping_fn=lambda agent, *_, **__: f"p{agent}"
-    )
 
 
 PLAIN = {
@@ -253,9 +229,9 @@ def test_others_ship_as_plain_tensors(reason, fleet, no_broker, build, caplog):
 
 
 def test_training_is_left_alone(fleet, no_broker, build):
-    plain = trained(build(ppo(**filtered()))).get_weights()
+    plain = trained(build(ppo(batch=64, **filtered()))).get_weights()
     with PublishCallback(fleet, no_broker, every_s=0, action_error=0.01) as callback:
-        weights = trained(build(ppo(**filtered()).callbacks(callback))).get_weights()
+        weights = trained(build(ppo(batch=64, **filtered()).callbacks(callback))).get_weights()
     assert callback.receipt.version == 2
     torch.testing.assert_close(weights, plain, rtol=0, atol=0)
 
