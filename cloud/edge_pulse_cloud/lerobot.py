@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from importlib.metadata import distributions
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -71,9 +72,10 @@ class PublishCallback(Adapter):
         self._replaced.close()
         super().__exit__(error_type)
 
-    def _train(self, train: Any, *arguments: Any, **options: Any) -> None:
+    def _train(self, train: Any, cfg: Any, **options: Any) -> None:
+        self._schedule.source["run"] = Path(cfg.output_dir).name
         try:
-            train(*arguments, **options)
+            train(cfg=cfg, **options)
         except BaseException as error:  # LeRobot swallows it, so `__exit__` would see none
             self._schedule.close(ended_by=type(error))
             raise

@@ -23,7 +23,9 @@ def sac(learns_after, **settings):
     """An iteration is 4 steps."""
     config = base(SACConfig(), **settings).reporting(min_sample_timesteps_per_iteration=4)
     return config.training(
-        num_steps_sampled_before_learning_starts=learns_after, train_batch_size_per_learner=8
+        num_steps_sampled_before_learning_starts=learns_after,
+        train_batch_size_per_learner=8,
+        replay_buffer_config={"capacity": 1000},
     )
 
 

@@ -1,9 +1,11 @@
 """Runs a program of the guide, and prints as JSON what LeRobot's learner or actor does in it."""
 
 import json
+import multiprocessing
 import os
 import runpy
 import sys
+import time
 
 import gymnasium
 import numpy as np
@@ -53,7 +55,14 @@ class WatchedTrainer(learner.RLTrainer):
         return stats
 
 
+def process_transitions(process=learner.process_transitions, **options):
+    time.sleep(0.02)  # or the learner's loop takes a core, even while it has nothing to do
+    process(**options)
+
+
 if __name__ == "__main__":
+    multiprocessing.set_forkserver_preload(["edge_pulse_cloud.lerobot"])  # one import, not three
+    learner.process_transitions = process_transitions
     trained, learner.RLTrainer = [], WatchedTrainer
     gymnasium.register("gym_hil/Reach-v0", Reach, disable_env_checker=True)
     runpy.run_path(sys.argv.pop(1), run_name="__main__")

@@ -20,9 +20,11 @@ from lerobot.transport import services_pb2, services_pb2_grpc
 
 from benchmarks.lerobot_sac import STATE, policy_config, random_steps
 from edge_pulse import Publisher
+from edge_pulse.keys.enrolment import enroll_trainer
 from edge_pulse_cloud.lerobot import MAX_ACTORS, PublishCallback
 from edge_pulse_sims.brokers import free_port
 from edge_pulse_sims.processes import Child, one_thread
+from support.history import last_source
 from support.paths import ROOT
 
 PROGRAMS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/lerobot.md").read_text(), re.S)
@@ -31,6 +33,7 @@ PROGRAMS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/lerobot.md").
 def save_config(folder):
     policy = policy_config(latent_dim=32, online_step_before_learning=16)
     policy.online_buffer_capacity = policy.offline_buffer_capacity = 10_000
+    policy.concurrency.multiprocessing_context = "forkserver"
     link = policy.actor_learner_config
     link.learner_host, link.learner_port = "127.0.0.1", free_port()
     link.policy_parameters_push_frequency, link.queue_get_timeout = 1, 0.2
@@ -72,7 +75,10 @@ def error_of(policy, steps):
 def test_two_actors_feed_one_learner_and_act_as_it_does(tmp_path, fleet, broker, enroll):
     save_config(tmp_path)
     learning, acting = (code.replace("mqtt://127.0.0.1:1883", broker.url) for code in PROGRAMS[:2])
+    enroll_trainer(fleet, "gpu", tmp_path / "gpu")
+    learning = learning.replace('"fleet"', '"gpu"')
     with ExitStack() as running:
+        publisher = running.enter_context(Publisher(fleet, broker.url))  # as `serve` would
         learner, actors = running.enter_context(start(tmp_path, "learner", learning)), []
         for number, mode in ("1", "threads"), ("2", "processes"):
             program = acting.replace("robot-1", enroll(f"robot-{number}").name)
@@ -80,10 +86,9 @@ def test_two_actors_feed_one_learner_and_act_as_it_does(tmp_path, fleet, broker,
             child = start(tmp_path, f"actor-{number}", program, option, ACTOR=number)
             actors.append(running.enter_context(child))
         learner.wait_for("trained", 300, actors=[1, 2])
-        publisher = running.enter_context(Publisher(fleet, broker.url))  # answers after the learner
-        learner.wait(lambda: publisher.latest.version >= 3)
+        learner.wait(lambda: publisher.latest and publisher.latest.version >= 3)
         assert learner.stop(grace_s=120) == 0, learner.log_tail()
-        assert publisher.latest.metadata["step"] == learner.events("trained")[-1]["step"]
+        assert last_source(fleet) == ("LeRobot", learner.events("trained")[-1]["step"], "learner")
 
         final = GaussianActorPolicy.from_pretrained(tmp_path / "final")
         for actor in actors:

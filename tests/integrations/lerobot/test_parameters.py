@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import ml_dtypes
 import pytest
 import torch
@@ -98,14 +100,14 @@ def test_a_failure_to_publish_does_not_stop_training(fleet, no_broker, caplog):
 
 
 def test_an_update_that_raised_is_not_published(fleet, no_broker, monkeypatch):
-    def failing():
+    def failing(cfg):
         train(small())
         raise RuntimeError("in mid-update")
 
     monkeypatch.setattr(learner, "add_actor_information_and_train", failing)
     # LeRobot, too, catches it inside the block.
     with PublishCallback(fleet, no_broker, every_s=3600), pytest.raises(RuntimeError):
-        learner.add_actor_information_and_train()
+        learner.add_actor_information_and_train(cfg=SimpleNamespace(output_dir="job"))
     assert latest(fleet, no_broker).metadata["step"] == 1
 
 
