@@ -33,6 +33,9 @@ _CERTIFICATE_TIME_CODES = (9, 10)  # OpenSSL's "not yet valid" and "expired"
 _BAD_VERSION = "Unsupported protocol version"
 _CHECK_LOGIN = "; check the username and password"
 _BAD_LOGIN = ("Not authorized", "Bad user name or password")
+_CHECK_CERTIFICATE = "; check the client certificate, and that the broker trusts its issuer"
+_CHECK_TLS_PORT = "; check that this port speaks TLS, and whether it wants a client certificate"
+_CERTIFICATE_ALERTS = ("CERTIFICATE", "UNKNOWN_CA")  # within OpenSSL's names for them
 _UNUSED_TOPIC = "ep/none"
 
 
@@ -41,12 +44,30 @@ class _Client(Client):
 
     When a frame fits only in part, paho's WebSocket returns 0 to be called again. Its caller takes
     that for the packet's end, so the next packet is dropped in place of the frame's remainder.
+
+    It also keeps the alert that paho drops: TLS 1.3 refuses a client only after its handshake.
     """
 
+    refusal: ssl.SSLError | None = None
+
     def _sock_send(self, buf: bytes | bytearray) -> int:
-        if sent := super()._sock_send(buf):
-            return sent
-        raise BlockingIOError  # paho then keeps the packet
+        try:
+            sent = super()._sock_send(buf)
+        except (ConnectionError, ssl.SSLError):
+            with suppress(OSError):
+                self._sock_recv(1)  # the broker may have said why it hung up
+            raise
+        if not sent:
+            raise BlockingIOError  # paho then keeps the packet
+        return sent
+
+    def _sock_recv(self, bufsize: int) -> bytes:
+        try:
+            return super()._sock_recv(bufsize)
+        except ssl.SSLError as error:
+            if _refuses_certificate(error):
+                self.refusal = error
+            raise
 
 
 class Subscriptions:
@@ -242,7 +263,9 @@ class Session:
         return not cause
 
     def _end(self, problem: str) -> None:
-        if self.problem is None and self.accepted_at is None:
+        if self.client.refusal:
+            problem = _explained(self.client.refusal)
+        elif self.problem is None and self.accepted_at is None:
             self.may_dislike_version = True
             problem = (
                 "the MQTT handshake was cut off; if that repeats on a good link, check the URL's "
@@ -320,7 +343,13 @@ def cause_of(problem: str) -> Literal["login", "certificate", "network"]:
     """Of a problem in this module's words."""
     if problem.endswith(_CHECK_LOGIN):
         return "login"
-    return "certificate" if ": TLS failed (" in problem else "network"
+    is_refused = "TLS failed (" in problem and not problem.endswith(_CHECK_TLS_PORT)
+    return "certificate" if is_refused else "network"
+
+
+def _refuses_certificate(error: ssl.SSLError) -> bool:
+    reason = getattr(error, "reason", None) or ""
+    return "ALERT" in reason and any(name in reason for name in _CERTIFICATE_ALERTS)
 
 
 def _explained(error: OSError) -> str:
@@ -333,5 +362,6 @@ def _explained(error: OSError) -> str:
             )
         return f"TLS failed ({error.verify_message}); check the CA file and the host name"
     if isinstance(error, ssl.SSLError):
-        return f"TLS failed ({error.reason or error}); check the port and the client certificate"
+        remedy = _CHECK_CERTIFICATE if _refuses_certificate(error) else _CHECK_TLS_PORT
+        return f"TLS failed ({error.reason or error}){remedy}"
     return f"{error.strerror or error}; check the URL, and that the broker is running"

@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from edge_pulse import Broker, EdgePulseError, Publisher, Subscriber
 from edge_pulse.mqtt.broker import endpoint_of
 from edge_pulse.mqtt.connection import Connection
+from edge_pulse.mqtt.session import cause_of
 from edge_pulse.protocol.actions import Publish
 from edge_pulse_sims.brokers import LocalBroker, free_port
 from edge_pulse_sims.link_profiles import LinkProfile
@@ -111,19 +112,23 @@ def test_a_websocket_on_a_slow_link_loses_no_packet(secured, listener):
 
 
 @pytest.mark.parametrize(
-    ("listener", "change", "complaint"),
+    ("listener", "change", "complaint", "cause"),
     [
-        ("mqtt", {"password": "wrong"}, "username and password"),
-        ("mqtts", {"ca_file": None}, "CA file"),
-        ("mutual", {"cert_file": None, "key_file": None}, "client certificate"),
-        ("future", {}, "this machine's clock says"),
-        ("past", {}, "this machine's clock says"),
+        ("mqtt", {"password": "wrong"}, "username and password", "login"),
+        ("mqtts", {"ca_file": None}, "CA file", "certificate"),
+        ("mutual", {"cert_file": None, "key_file": None}, "the client certificate", "certificate"),
+        ("future", {}, "this machine's clock says", "certificate"),
+        ("past", {}, "this machine's clock says", "certificate"),
     ],
 )
-def test_a_failed_login_names_its_cause(enroll, secured, caplog, listener, change, complaint):
+def test_a_failed_login_names_its_cause(
+    enroll, secured, caplog, listener, change, complaint, cause
+):
     with Subscriber(enroll("r"), Broker(**secured[listener] | change)) as subscriber:
         wait_until(lambda: complaint in caplog.text)
         assert not subscriber.stats.connected
+    reasons = [record.fields["reason"] for record in caplog.records if complaint in record.message]
+    assert {cause_of(reason) for reason in reasons} == {cause}
     assert "p%40ss" not in caplog.text
 
 
