@@ -73,9 +73,10 @@ class ReportWriter:
         self._known: dict[str, _Known] = {}
         self._unsaved: deque[tuple[str, tuple[object, ...]]] = deque(maxlen=MAX_UNSAVED)
         self._grown: set[str] = set()
-        self._losses: deque[tuple[float, str]] = deque(maxlen=MAX_UNSAVED)
+        self._losses: deque[tuple[float, str, Cursor]] = deque(maxlen=MAX_UNSAVED)
         self._link: Link | None = None
         self._is_link_saved = True
+        self.files_left = 0  # how often it has had to start a new file
 
     @property
     def has_unsaved(self) -> bool:
@@ -96,8 +97,10 @@ class ReportWriter:
         is_told = self._wall_clock() <= known.duplicated_at + _DUPLICATE_TOLD_S
         return known.displaced is not None and not is_told
 
-    def online_devices(self) -> dict[str, Cursor]:
-        return {name: known.cursor for name, known in self._known.items() if known.is_online}
+    def cursors(self) -> dict[str, Cursor]:
+        """Of every device that has reported, the online ones last."""
+        ordered = sorted(self._known.items(), key=lambda item: item[1].is_online)
+        return {name: known.cursor for name, known in ordered}
 
     def record(self, device: str, report: Report, body: ReportBody) -> bool:
         before, now = self._known.get(device, _NEVER_SEEN), self._wall_clock()
@@ -157,7 +160,7 @@ class ReportWriter:
             self._known[device] = self._known[device]._replace(is_online=False)
             self._queue("UPDATE devices SET is_online = 0 WHERE channel = ? AND name = ?", device)
             self._event(device, "offline")
-            self._losses.append((self._wall_clock(), device))
+            self._losses.append((self._wall_clock(), device, self._known[device].cursor))
 
     def record_rival(self, device: str, report: Report) -> bool:
         known, now = self._known[device], self._wall_clock()
@@ -181,10 +184,10 @@ class ReportWriter:
         if link != before:
             self._link, self._is_link_saved = link, False
         while not is_connected and self._losses and self._losses[-1][0] > now - _BLAMELESS_S:
-            self._take_back_loss(self._losses.pop()[1])
+            self._take_back_loss(*self._losses.pop()[1:])
 
-    def _take_back_loss(self, device: str) -> None:
-        if not self._known[device].is_online:
+    def _take_back_loss(self, device: str, cursor: Cursor) -> None:
+        if self._known[device].cursor == cursor:  # or a report has said more since
             self._known[device] = self._known[device]._replace(is_online=True)
             self._queue("UPDATE devices SET is_online = 1 WHERE channel = ? AND name = ?", device)
             self._queue(
@@ -275,6 +278,8 @@ class ReportWriter:
     def _start_over(self) -> None:
         """All that devices say is news to a new file. Their cursors still defeat replays."""
         self.close()
+        self.files_left += 1
+        self._losses.clear()
         self._is_link_saved = self._link is None
         self._known = {n: _NEVER_SEEN._replace(cursor=k.cursor) for n, k in self._known.items()}
 

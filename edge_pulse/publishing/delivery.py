@@ -87,11 +87,14 @@ class DeliveryWait:
         with closing(Database.read_only(self._folder, REPORTS)) as database:
             reports = Reports(database, self._channel.name)
             rows, anywhere = reports.devices(), set(reports.last_channels())
-            moved = reports.moved_to()
-        rows = [row for row in rows if row.name not in moved]
+            moved, link = reports.moved_to(), reports.link()
+        now = self._channel.catalogue.wall_clock()
+        # As in `status`, one that is known to be online here follows both channels.
+        heard_since = max(now - _ONLINE_S, link.since if link else -inf)
+        rows = [r for r in rows if r.name not in moved or (r.is_online and r.seen_at > heard_since)]
         for name in anywhere.difference(row.name for row in rows):
             self.call.recall(name, None, is_online=False)
-        since = self._channel.catalogue.wall_clock() - self._online_s
+        since = now - self._online_s
         for row in rows:
             is_online = bool(row.is_online) and row.seen_at > since
             self.call.recall(row.name, _body_of(row), is_online, row.seen_at > self._watched_since)

@@ -1,6 +1,7 @@
 """What the holder of a channel's lease does: send, store reports, roll out, and follow the keys."""
 
 import logging
+from contextlib import suppress
 from functools import partial
 from math import inf
 from pathlib import Path
@@ -30,6 +31,7 @@ _CHORES_S = 0.25
 _ROLLOUTS_S = 1.0
 _CALL_AFTER_S = 2.0  # those that lost the broker too report by themselves
 _CALLS_AT_ONCE = 50
+_ALL_REPORTED_S = 75.0
 _RETRY_CHORES_S = 30.0
 _RETRY_ROOM_S = 3.0
 _RETRY_KEYS_S = 2.0
@@ -57,7 +59,8 @@ class Service:
         self._key_errors, self._room_errors = Repeats(), Repeats()
         self._notices: list[Action] = []
         self._holder, self._call_at = holder, inf
-        self._unheard: dict[str, Cursor] = {}
+        self._unheard: dict[str, Cursor | None] = {}
+        self._files_left = reports.files_left
         self._load_keys()
         reports.record_link(holder, False)
         self._do_chores(now)  # the stored reports must be known before a new one arrives
@@ -65,7 +68,7 @@ class Service:
     def connected(self, now: float) -> None:
         self._is_online = True
         self._reports.record_link(self._holder, True)
-        self._unheard, self._call_at = self._reports.online_devices(), now + _CALL_AFTER_S
+        self._plan_calls(now)
         self.sender.connected(now)
 
     def disconnected(self) -> None:
@@ -123,8 +126,15 @@ class Service:
     def _has_current_keys(self) -> bool:
         return trust_stamp(self._folder) == self._stamp
 
+    def _plan_calls(self, now: float) -> None:
+        """A will or a return may have been missed, or the stored reports lost."""
+        self._unheard, self._call_at = {}, now + _CALL_AFTER_S
+        if self._channel.catalogue.wall_clock() < self._reports.lost_at + _ALL_REPORTED_S:
+            with suppress(StoreError):
+                self._unheard = dict.fromkeys(enrolled_names(self._folder))
+        self._unheard |= self._reports.cursors()
+
     def _call_unheard(self, now: float) -> None:
-        """A will may have been missed, so devices are unknown until they report again."""
         for _ in range(min(len(self._unheard), _CALLS_AT_ONCE)):
             name, cursor = self._unheard.popitem()
             if self._reports.cursor(name) == cursor:
@@ -201,6 +211,9 @@ class Service:
         self._chores_at = now + _CHORES_S
         try:
             self._reports.save()
+            if self._is_online and self._files_left != self._reports.files_left:
+                self._plan_calls(now)
+            self._files_left = self._reports.files_left
             self._is_staged = self._channel.rollouts.is_staged()
             if now >= self._rollouts_at:
                 self._rollouts_at = now + _ROLLOUTS_S

@@ -56,13 +56,13 @@ def run(args: argparse.Namespace) -> int:
     first = checked_name("channel", DEFAULT_CHANNEL if only is None else only)
     with stop_signals() as stopping, ExitStack() as stack:
         args.channel = first
-        # Downloads resume when it is started again.
-        stack.callback(publisher_from(args, broker).close, timeout=0)
+        publisher = publisher_from(args, broker)
+        stack.callback(publisher.close, timeout=0)  # downloads resume when it is started again
         wait: Callable[[float], None] = time.sleep
         if only is None:
             open_channel = partial(Publisher, folder, broker, chunk_bytes=args.chunk_bytes)
             wait = stack.enter_context(
-                closing(AllChannels(folder, broker, first, open_channel))
+                closing(AllChannels(folder, broker, {first: publisher}, open_channel))
             ).turn
         if args.dashboard:
             view = FleetView(folder, only)
