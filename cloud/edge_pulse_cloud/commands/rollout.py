@@ -25,6 +25,7 @@ from edge_pulse.rollouts import controls
 from edge_pulse_cloud.commands.options import add_fleet_argument
 from edge_pulse_cloud.operations.folder import fleet_folder
 from edge_pulse_cloud.status.releases import Releases
+from edge_pulse_cloud.status.text import NEXT_RELEASE
 
 JSON_FORMAT = 1
 _ROLLOUTS_SHOWN = 5
@@ -153,15 +154,12 @@ def _print_status(folder: Path, opened: Channel, as_json: bool) -> None:
             opened.releases.newest(),
         )
         releases = Releases(opened)
+        judged = releases.rollouts(_ROLLOUTS_SHOWN)
         rollouts = [
             replace(stored, state=shown.state, reason=shown.reason)  # as after a rollback
-            for stored, shown in zip(
-                opened.rollouts.recent(_ROLLOUTS_SHOWN),
-                releases.rollouts(_ROLLOUTS_SHOWN),
-                strict=True,
-            )
+            for stored, shown in zip(opened.rollouts.recent(_ROLLOUTS_SHOWN), judged, strict=True)
         ]
-        held_back = releases.held_back
+        held_back, next_release = releases.held_back, releases.next_release
         stable = next((rule.origin for rule in opened.rules("stable") if settings), None)
     if as_json:
         status = {
@@ -172,7 +170,11 @@ def _print_status(folder: Path, opened: Channel, as_json: bool) -> None:
             "stable": stable,
             "newest": newest.version if newest else None,
             "held_back": held_back,
-            "rollouts": [_as_object(rollout) for rollout in rollouts],
+            "next_release": next_release,
+            "rollouts": [
+                _as_object(rollout) | {"undone_by": shown.undone_by}
+                for rollout, shown in zip(rollouts, judged, strict=True)
+            ],
         }
         print(json.dumps(msgspec.to_builtins(status)))  # ASCII, since a reason is a device's text
         return
@@ -181,6 +183,7 @@ def _print_status(folder: Path, opened: Channel, as_json: bool) -> None:
         versions = f"Stable: version {stable or '-'}. Newest: {newest.version if newest else '-'}."
         lines = [f"Channel {channel!r}. {versions}", _described(settings)]
         lines += [] if is_served(folder, channel) else [_unserved(channel)]
+    lines.append(f"{NEXT_RELEASE[next_release].capitalize()}.")
     if held_back:
         lines.append(f"Version {held_back.version} is {held_back.state}: {held_back.reason}.")
     for rollout in rollouts:

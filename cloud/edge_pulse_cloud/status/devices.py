@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from edge_pulse.catalogue.reports import COUNTS, LastReport, Reports, Sums
+from edge_pulse.catalogue.room import has_room
 from edge_pulse.mqtt.session import cause_of
 from edge_pulse.publishing.lease import holder_of
 from edge_pulse_cloud.status.model import (
@@ -27,11 +28,11 @@ _COUNTS_OF = attrgetter(*COUNTS)
 
 
 def broker_link(folder: Path, channel: str, reports: Reports) -> BrokerLink | None:
-    """A stored link counts only while the process that stored it holds the lease."""
+    """A stored link counts only while the process that stored it holds the lease, and can write."""
     if (holder := holder_of(folder, channel)) is None:
         return None
     link = reports.link()
-    if link is None or link.holder != holder.text:
+    if link is None or link.holder != holder.text or not has_room(folder):
         return BrokerLink("unknown", address=holder.brokers)
     if link.problem:
         cause = cause_of(link.problem)

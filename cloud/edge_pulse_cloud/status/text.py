@@ -36,7 +36,7 @@ _HISTORY_COLUMNS = (
     *("EPISODES>", "RETURN>", "FALLS>", "ACTION ERROR>", "LABEL", "SOURCE", "NOTES"),
 )
 _FULL = "The fleet folder's disk is full, so no release or report is stored; free some room on it."
-_NEXT = {
+NEXT_RELEASE = {
     "everyone": "the next release goes to everyone",
     "canaries": "the next release goes to canaries first",
     "nobody": "the next release waits until the channel is unpinned",
@@ -100,7 +100,7 @@ def _header(status: ChannelStatus) -> list[str]:
         "Change": f"{_age(status.at - change.at)} ago, {change_text(change)}" if change else "",
         "Newest": f"v{held.version} is {held.state}: {held.reason}" if held else "",
         "Rollout": _rollout(status.rollouts[0], status.at) if status.rollouts else "",
-        "Next": _NEXT[status.next_release],
+        "Next": NEXT_RELEASE[status.next_release],
         "Serving": _serving(status.broker, status.at),
         "Devices": ", ".join(counts),
         "Traffic": f"{_size(totals.bytes_received)} received, against {_size(totals.whole_bytes)} "
@@ -119,6 +119,8 @@ def _serving(broker: BrokerLink | None, now: float) -> str:
     if broker.state == "unreachable":
         since = f"{_time(broker.since or now)} ({_age(now - (broker.since or now))} ago)"
         return f"no: the broker is unreachable since {since}: {broker.problem}"
+    if broker.state == "unknown":
+        return "yes, but it has not said whether it reaches the broker; see its log"
     return f"not yet: connecting to {broker.address}" if broker.state == "connecting" else "yes"
 
 

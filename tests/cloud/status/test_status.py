@@ -10,10 +10,11 @@ import pytest
 
 from edge_pulse import Publisher
 from edge_pulse.catalogue.database import Database
-from edge_pulse.catalogue.schema import REPORTS
+from edge_pulse.catalogue.schema import CATALOGUE, REPORTS
 from edge_pulse.cli.main import main
 from edge_pulse.keys.rotation import revoke_device
 from edge_pulse.protocol.reports import Rejection
+from edge_pulse.publishing.lease import open_lease
 from edge_pulse_cloud.status.view import FleetView
 from support.paths import GOLDEN_FILES
 from support.reporting import enroll_quickly, report, reports_of, tag, totals_of
@@ -203,6 +204,46 @@ def test_the_json_keeps_every_field_of_format_1(fleet, enroll, publish, command)
     found = {name: json.loads(command(name, "--json")) for name in ("status", "history")}
     assert found["status"]["format"] == found["history"]["format"] == 1
     assert has_fields(found, json.loads(GOLDEN.read_text()))
+
+
+def test_the_tables_of_provenance_runs_and_links_are_still_read(fleet, enroll, publish, command):
+    golden = json.loads((GOLDEN_FILES / "status-v1-fleet.json").read_text())
+    enroll("a")
+    first, _ = publish(1, 2)
+    with reports_of(fleet) as reports:
+        report(reports, "a", first)
+    command("rollback", "--reason", "it limps")
+    for schema in (CATALOGUE, REPORTS):
+        with closing(Database.open(fleet, schema)) as database:
+            for statement in golden[schema.file]:
+                database.run(statement)
+    with closing(open_lease(fleet, "default")) as lease:
+        assert lease.acquire("1 mqtt://broker")
+        status = json.loads(command("status", "--json"))
+    assert has_fields(status, golden["status"])
+    assert status["broker"] == golden["status"]["broker"]
+    assert status["releases"][1]["provenance"] == golden["status"]["channels"][0]["provenance"]
+    assert status["devices"][0]["problems"] == ["duplicate"]
+
+
+def test_serving_is_not_a_plain_yes_while_the_broker_is_unknown(
+    fleet, served, command, monkeypatch
+):
+    with closing(open_lease(fleet, "old")) as lease:
+        assert lease.acquire("1 mqtt://broker")  # as by release 0.1.0
+        assert "has not said whether" in command("status", "--channel=old")
+    served()
+    assert "Serving  yes\n" in command("status")
+    monkeypatch.setattr("edge_pulse.catalogue.room.LEAST_ROOM_BYTES", 2**80)
+    assert "has not said whether" in command("status")
+
+
+def test_rollout_status_says_who_gets_the_next_release(publish, command):
+    publish(1)
+    for verb, whom in (("enable", "canaries"), ("disable", "everyone")):
+        command("rollout", verb)
+        assert f"The next release goes to {whom}" in command("rollout", "status")
+        assert json.loads(command("rollout", "status", "--json"))["next_release"] == whom
 
 
 def test_software_is_shown_with_the_remedy_for_a_release_that_it_cannot_read(
