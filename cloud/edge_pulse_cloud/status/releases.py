@@ -79,7 +79,7 @@ class Releases:
         known |= {"is_open": progress.is_open, "canaries": progress.canaries}
         rollout = convert(known, Rollout)
         later = [r for r in recent if r.state == "promoted" and r.number > progress.number]
-        if progress.state != "promoted" or not (undoing := self._undoing(progress, not later)):
+        if progress.state != "promoted" or not (undoing := self._undoing(progress, later)):
             return rollout
         reason = f"it was promoted, and then {change_text(undoing)}"
         return replace(rollout, state="rolled_back", reason=reason, undone_by=undoing)
@@ -113,8 +113,9 @@ class Releases:
             other = f"the rollout of v{rollout.candidate} must end first" if rollout else ""
             return HeldBack(version, "waiting", other or "its rollout has yet to start")
         if change := target.change:
-            is_left = change.from_version == version
-            return HeldBack(version, "withdrawn" if is_left else "withheld", change_text(change))
+            left = self._rollback(lambda each: each.from_version == version)
+            state: Literal["withdrawn", "withheld"] = "withdrawn" if left else "withheld"
+            return HeldBack(version, state, change_text(left or change))
         if self.is_staged:
             return HeldBack(version, "withheld", f"the channel was rolled back past it; {_RETRY}")
         return HeldBack(version, "withheld", "rollouts were disabled before it was tried")
@@ -182,9 +183,11 @@ class Releases:
             why = "rollback" if change else "stable"
         return self._target(entry, why, None, change)
 
-    def _undoing(self, promoted: RolloutProgress, is_last: bool) -> Change | None:
+    def _undoing(self, promoted: RolloutProgress, later: list[RolloutProgress]) -> Change | None:
         target, candidate = self.channel_target, promoted.candidate
-        if target is None or target.tag == tag_of(promoted.candidate_digest).hex():
+        digest = promoted.candidate_digest
+        is_retried = any(each.candidate_digest == digest for each in later)
+        if target is None or (target.tag == tag_of(digest).hex() and not is_retried):
             return None
         rollback = self._rollback(
             lambda each: (
@@ -192,7 +195,7 @@ class Releases:
                 and each.to_version < candidate <= (each.from_version or 0)
             )
         )
-        is_pinned_back = is_last and self.is_pinned and (target.origin or 0) < candidate
+        is_pinned_back = not later and self.is_pinned and (target.origin or 0) < candidate
         return rollback or (target.change if is_pinned_back else None)
 
     def _rollback(self, fits: Callable[[Change], bool]) -> Change | None:
