@@ -5,6 +5,7 @@ needs Mosquitto and Chromium.
 """
 
 import argparse
+import logging
 import re
 import resource
 import shutil
@@ -87,11 +88,11 @@ class Run:
         """Also returns how long each of the probe's rejections took to reach the page."""
         with closing(browser.new_page()) as page:
             page.goto(f"{self._url}#{urlencode({'robot': self._probe.name})}")
-            page.wait_for_function("document.body.textContent.includes('probe refuses')")
+            page.get_by_text("probe refuses").first.wait_for()
             page.evaluate(_WATCH)
             releases = self.stream(*shape)
             own = [version for channel, version in releases if channel == CHANNELS[0]]
-            page.wait_for_function(f"seen[{own[-1]}]")
+            rig.wait_for(lambda: page.evaluate(f"seen[{own[-1]}]"), "the last report")
             seen = page.evaluate("seen")
         return releases, [seen.get(str(v), np.inf) - self.refused_at[v] for v in own]
 
@@ -140,6 +141,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=4, help="releases a channel, in each turn")
     parser.add_argument("--period-s", type=float, default=1.0, help="between releases")
     args = parser.parse_args()
+    logging.getLogger("edge_pulse").setLevel(logging.CRITICAL)  # the probe rejects every release
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the broker inherits it
 

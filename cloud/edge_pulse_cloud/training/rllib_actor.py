@@ -190,7 +190,8 @@ class Policy:
             raise EdgePulseError("no EnvRunner gave observations; pass observations=")
         if not self._statistics:
             return rows
-        return self._statistics["obs_mean"] + rows * (self._statistics["obs_std"] + SMALL_NUMBER)
+        scale = self._statistics["obs_std"] + SMALL_NUMBER
+        return np.asarray(self._statistics["obs_mean"] + rows * scale)
 
 
 def _kind(part: object) -> str:
