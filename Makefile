@@ -57,7 +57,7 @@ test-frameworks: .stacks/integrations/.installed
 	rm -rf $(@D)
 	$(BIN)/python -m venv $(@D)
 	realpath .venv/lib/python3*/site-packages > $$(echo $(@D)/lib/python3*/site-packages)/venv.pth
-	grep -v '^gymnasium==' constraints.txt > $(@D)/pins.txt  # Ray pins another
+	grep -vE '^(gymnasium|h5py)==' constraints.txt > $(@D)/pins.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/pins.txt --editable ".[integrations]"
 	@touch $@
 
