@@ -200,7 +200,8 @@ class PublisherCore(BaseCore):
             actions += self.service.poll(now, room - sent_in(actions))
         for wait in waits:
             wait.call.note_sending(now, wait.has_begun and is_flushed and not sent_in(actions))
-        return actions
+        # Subscriptions first, or a quick answer would reach the broker before them, and be lost.
+        return sorted(actions, key=lambda action: not isinstance(action, Subscribe))
 
     def deadline(self, now: float, room: int) -> float:
         """When to `poll` next, if nothing arrives and the folder does not change before."""

@@ -48,8 +48,9 @@ def connected(broker):
 
 def deliver(fleet, robot, url, **options):
     with Subscriber(robot, url) as subscriber, Publisher(fleet, url, **options) as publisher:
-        publisher.publish(model(200_000))
-        assert same_bits(subscriber.wait(timeout=20).weights, model(200_000))
+        version = publisher.publish(model(200_000)).version
+        assert same_bits(subscriber.wait(version - 1, timeout=60).weights, model(200_000))
+        publisher.close(timeout=0)  # or it would wait for robots of earlier publishers
 
 
 @pytest.mark.parametrize("most", [1, 10])

@@ -6,13 +6,16 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from random import Random
 
 import numpy as np
 import pytest
 
 from edge_pulse import EdgePulseError, Publisher, Subscriber
 from edge_pulse.cli.main import main
+from edge_pulse.protocol.actions import Publish, Subscribe
+from edge_pulse.protocol.topics import Topics
 from edge_pulse.publishing.core import PublisherCore
 from edge_pulse_sims.brokers import LocalBroker
 from edge_pulse_sims.link_profiles import LinkProfile
@@ -186,6 +189,19 @@ def test_a_robot_shows_itself_when_the_push_overtakes_the_call(fleet, broker, ro
         receipt = publisher.publish(model(100))
         wait_until(is_preparing.is_set)
         assert publisher.wait(receipt).states == {"arm": "running"}
+
+
+def test_a_publisher_listens_before_it_calls_a_robot(fleet, enroll):
+    enroll("arm")
+    core = PublisherCore(0, fleet, "default", Random(0), time.time, holder="1", chunk_bytes=4096)
+    with closing(core):
+        entry = core.add(model(100))
+        core.begin_wait(0, entry.version, entry.digest)
+        core.connected(0)
+        first, *later = core.poll(0, 20, True, None)
+    topics = Topics(core.fleet_id, "default")
+    assert isinstance(first, Subscribe) and topics.from_any_device in first.topics
+    assert topics.to_device("arm") in [each.topic for each in later if isinstance(each, Publish)]
 
 
 def test_a_signal_handler_can_close_during_a_wait_without_a_broker(fleet, no_broker):
