@@ -86,7 +86,9 @@ class Policy:
         # Not a runner's weights: IMPALA and APPO leave those of the local runner untrained.
         group = algorithm.learner_group
         state = group.get_state(components="learner/rl_module", inference_only=True)["learner"]
-        self.is_trained = state["weights_seq_no"] > 0
+        # An update is counted when it begins, and in their thread one may still be under way.
+        unfinished = 1 if isinstance(algorithm.config, IMPALAConfig) else 0
+        self.is_trained = state["weights_seq_no"] > unfinished
         self._state, self._reason = state["rl_module"], ""
         self._statistics: dict[str, Array] = {}
         try:

@@ -180,11 +180,27 @@ def test_asynchronous_algorithms_ship_the_learners_weights(kind, fleet, no_broke
     assert np.abs(actions_of(release, seen) - sent).max() < 1e-5
 
 
+def test_a_first_update_that_is_under_way_does_not_count_as_training(fleet, no_broker, build):
+    has_begun, may_go_on = threading.Event(), threading.Event()
+    with PublishCallback(fleet, no_broker, every_s=0) as callback:
+        config = asynchronous(APPOConfig()).training(broadcast_interval=100)  # so nothing waits
+        algorithm = build(config.callbacks(callback))
+        learner = algorithm.learner_group._learner
+        learner.before_gradient_based_update = lambda **_: (has_begun.set(), may_go_on.wait())
+        try:
+            algorithm.train()
+            assert has_begun.wait(60)
+            algorithm.train()
+        finally:
+            may_go_on.set()
+    assert callback.receipt is None
+
+
 def test_weights_are_not_taken_in_the_middle_of_an_update(fleet, no_broker, build):
     with PublishCallback(fleet, no_broker, every_s=0) as callback:
         algorithm = build(asynchronous(APPOConfig()).callbacks(callback))
         learner, is_halfway = algorithm.learner_group._learner, threading.Event()
-        learner.set_state({"weights_seq_no": 1})
+        learner.set_state({"weights_seq_no": 2})
 
         def update(*_):
             for tensor in learner.module["default_policy"].parameters():
