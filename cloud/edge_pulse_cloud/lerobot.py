@@ -38,6 +38,7 @@ __all__ = ["ActorSubscriber", "PublishCallback"]
 
 MAX_ACTORS = 32
 _STREAMS_PER_ACTOR = 2  # transitions and episode statistics
+_LAST_POLICY = "checkpoints/last/pretrained_model"
 _start_learner = learner.start_learner
 
 
@@ -74,6 +75,8 @@ class PublishCallback(Adapter):
 
     def _train(self, train: Any, cfg: Any, **options: Any) -> None:
         self._schedule.source["run"] = Path(cfg.output_dir).name
+        if cfg.resume:  # LeRobot restores all but the policy, and robots would get an untrained one
+            cfg.policy.pretrained_path = Path(cfg.output_dir, _LAST_POLICY)
         try:
             train(cfg=cfg, **options)
         except BaseException as error:  # LeRobot swallows it, so `__exit__` would see none
@@ -81,6 +84,7 @@ class PublishCallback(Adapter):
             raise
         if self._algorithm and self._algorithm.optimization_step != self._offered_step:
             self(self._algorithm)
+        self.close()  # now, since LeRobot may wait for its server until it is interrupted
 
     def _make(self, algorithm: Any, part: nn.Module) -> Checkpoint:
         weights = {name: to_array(name, tensor) for name, tensor in part.state_dict().items()}
@@ -119,8 +123,9 @@ class ActorSubscriber(Subscriber):
         try:
             load_into(part, release)
         except EdgePulseError as error:
-            # Not for good, since the fault may be in this actor's configuration.
-            self.reject(release, error, for_good=False)
+            problem = str(error).partition("; ")[0]  # its advice is for callers of load_into
+            reason = f"give this actor the learner's channel and policy configuration: {problem}"
+            self.reject(release, reason, for_good=False)  # since a restart may mend that
             return None
         self.report_active(release)
         return release.version

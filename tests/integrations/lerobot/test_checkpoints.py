@@ -1,6 +1,7 @@
 """Folders that LeRobot saved go through `watch` and `agent`, and load with `from_pretrained`."""
 
 import re
+import threading
 
 import pytest
 import torch
@@ -15,25 +16,28 @@ from lerobot.configs.train import TrainPipelineConfig
 from lerobot.envs.configs import HILSerlRobotEnvConfig
 from lerobot.policies import make_pre_post_processors
 from lerobot.policies.act.modeling_act import ACTConfig, ACTPolicy
-from lerobot.rl.learner import save_training_checkpoint
+from lerobot.rl import learner
 from lerobot.rl.train_rl import TrainRLServerPipelineConfig
 
 from benchmarks.lerobot_sac import STATE, new_algorithm, new_trainer, observations, policy_config
+from edge_pulse import Publisher
+from edge_pulse_cloud.lerobot import PublishCallback
 from edge_pulse_sims.processes import EDGE_PULSE, Child, start_command
 
 
 def sac_job(folder):
     """Yields the policy and its processors after each checkpoint."""
     algorithm = new_algorithm(config := policy_config(latent_dim=16))
-    trainer, policy = new_trainer(algorithm), algorithm.policy
+    trainer, policy = new_trainer(algorithm, steps=8), algorithm.policy
     before, after = make_pre_post_processors(config, dataset_stats=config.dataset_stats)
-    job = TrainRLServerPipelineConfig(
-        policy=config, env=HILSerlRobotEnvConfig("local/reach"), output_dir=folder
-    )
+    config.online_buffer_capacity = 100
+    env = HILSerlRobotEnvConfig("local/reach", 20, config.output_features, {"action": "action"})
+    job = TrainRLServerPipelineConfig(policy=config, env=env, output_dir=folder)
+    job.algorithm = algorithm.config
     for step in 1, 2, 3:
         trainer.training_step()
         state = policy, algorithm.get_optimizers(), trainer.data_mixer.online_buffer, algorithm
-        save_training_checkpoint(
+        learner.save_training_checkpoint(
             job, step, 3, None, *state, preprocessor=before, postprocessor=after
         )
         yield policy, before, after
@@ -84,14 +88,18 @@ def files_in(folder):
 
 @pytest.mark.parametrize("job", [sac_job, act_job])
 def test_each_checkpoint_reaches_a_robot_once(job, tmp_path, fleet, broker, enroll):
-    checkpoints, robot = tmp_path / "job/checkpoints", enroll("robot")
+    (checkpoints := tmp_path / "checkpoints").mkdir()
+    robot = enroll("robot")
     watching = "watch", checkpoints, "--files", "--pattern=*/pretrained_model", f"--fleet={fleet}"
     through = f"--broker={broker.url}"
     with (
-        Child([*EDGE_PULSE, *watching, through], tmp_path / "watch.log") as watch,
+        Child([*EDGE_PULSE, *watching, "--settle=0.1", through], tmp_path / "watch.log") as watch,
         start_command(tmp_path / "agent.log", "agent", f"--identity={robot}", through) as agent,
     ):
         for step, (policy, *processors) in enumerate(job(tmp_path / "job"), 1):
+            # Moved in whole, since a busy machine may pause between a checkpoint's files.
+            saved = (tmp_path / "job/checkpoints/last").resolve()
+            update_last_checkpoint(saved.rename(checkpoints / saved.name))
             agent.wait_for("activated", version=step)
             folder = (robot / "current.accepted").resolve()
             assert files_in(folder) == files_in(checkpoints / "last/pretrained_model")
@@ -102,3 +110,16 @@ def test_each_checkpoint_reaches_a_robot_once(job, tmp_path, fleet, broker, enro
     published = re.findall(r"published (\S+) as version", said)
     assert published == [f"00000{step}/pretrained_model" for step in (1, 2, 3)]
     assert "skipped" not in said and "ignoring" not in said
+
+
+def test_a_resumed_learner_publishes_its_checkpoint(tmp_path, fleet, no_broker):
+    policy, *_ = next(sac_job(tmp_path))
+    job = learner.handle_resume_logic(TrainRLServerPipelineConfig(output_dir=tmp_path, resume=True))
+    (stop := threading.Event()).set()
+    unused = "wandb_logger", "transition_queue", "interaction_message_queue", "parameters_queue"
+    with PublishCallback(fleet, no_broker, every_s=3600), Publisher(fleet, no_broker) as publisher:
+        learner.add_actor_information_and_train(job, shutdown_event=stop, **dict.fromkeys(unused))
+        release = publisher.latest  # before the block ends
+    assert release.metadata["step"] == 1
+    trained = policy.actor.mean_layer.weight
+    assert release.weights["actor.mean_layer.weight"].tolist() == trained.tolist()

@@ -66,7 +66,8 @@ def test_the_cloud_hears_what_an_actor_runs(fleet, broker, enroll):
         subscriber.wait(timeout=60)
         assert not publisher.wait(callback.receipt, timeout=60).is_complete
         subscriber.update(small(1).policy)
-        assert publisher.wait(callback.receipt, timeout=60, until_running=True).is_complete
+        # Again and again, since an actor that is slow to answer counts as offline.
+        wait_until(lambda: publisher.wait(callback.receipt, 60, until_running=True).is_complete)
 
 
 def test_a_shared_encoder_is_sent_once_under_the_policys_names(fleet, no_broker):
@@ -107,7 +108,7 @@ def test_an_update_that_raised_is_not_published(fleet, no_broker, monkeypatch):
     monkeypatch.setattr(learner, "add_actor_information_and_train", failing)
     # LeRobot, too, catches it inside the block.
     with PublishCallback(fleet, no_broker, every_s=3600), pytest.raises(RuntimeError):
-        learner.add_actor_information_and_train(cfg=SimpleNamespace(output_dir="job"))
+        learner.add_actor_information_and_train(cfg=SimpleNamespace(output_dir="job", resume=False))
     assert latest(fleet, no_broker).metadata["step"] == 1
 
 
@@ -128,7 +129,8 @@ def test_a_release_that_does_not_fit_changes_nothing_and_the_next_loads(
         with PublishCallback(fleet, broker.url, robot="arm") as callback:
             callback(small())
             wait_until(lambda: subscriber.update(policy) or events_in(caplog, "rejected"))
-        assert reason in events_in(caplog, "rejected")[0].message
+        said = events_in(caplog, "rejected")[0].message
+        assert reason in said and "strict=" not in said
         assert is_same(policy, small(1, **options).policy)
         with PublishCallback(fleet, broker.url, robot=robot) as callback:
             callback(fitting)
