@@ -68,3 +68,4 @@ if __name__ == "__main__":
     runpy.run_path(sys.argv.pop(1), run_name="__main__")
     for policy in trained:
         policy.save_pretrained("final")
+        os._exit(0)  # Python may abort if it ends while LeRobot's prefetching thread is in torch

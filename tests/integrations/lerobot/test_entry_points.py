@@ -86,13 +86,15 @@ def test_two_actors_feed_one_learner_and_act_as_it_does(tmp_path, fleet, broker,
             child = start(tmp_path, f"actor-{number}", program, option, ACTOR=number)
             actors.append(running.enter_context(child))
         learner.wait_for("trained", 300, actors=[1, 2])
+        learner.wait_for("trained", step=20)
         learner.wait(lambda: publisher.latest and publisher.latest.version >= 3)
         assert learner.stop(grace_s=120) == 0, learner.log_tail()
         assert last_source(fleet) == ("LeRobot", learner.events("trained")[-1]["step"], "learner")
 
         final = GaussianActorPolicy.from_pretrained(tmp_path / "final")
+        # Only the first to begin is sure to have acted on untrained weights.
+        assert max(error_of(final, actor.events("acted")[:8]) for actor in actors) > 1e-3
         for actor in actors:
-            assert error_of(final, actor.events("acted")[:8]) > 1e-3
             actor.wait(lambda a=actor: error_of(final, a.events("acted")[-16:]) < 1e-5)
 
 
