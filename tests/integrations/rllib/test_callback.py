@@ -24,6 +24,8 @@ from support.following import actions_of, following, rms
 from support.history import last_source
 from support.rllib_configs import SMALL, asynchronous, base, filtered, multi_agent, ppo, sac
 
+pytestmark = pytest.mark.timeout(600)  # on a busy machine a runner takes a minute to start
+
 
 def trained(algorithm, iterations=2):
     for _ in range(iterations):

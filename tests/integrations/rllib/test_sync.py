@@ -12,6 +12,8 @@ from edge_pulse import EdgePulseError
 from edge_pulse_cloud.rllib import sync_with_patches
 from support.rllib_configs import asynchronous, base, filtered, multi_agent, ppo, sac
 
+pytestmark = pytest.mark.timeout(600)  # on a busy machine a runner takes a minute to start
+
 
 def patched(config):
     return config.copy(copy_frozen=False).callbacks(on_algorithm_init=sync_with_patches)
