@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 
@@ -5,6 +6,10 @@ import pytest
 
 from edge_pulse.keys.enrolment import enroll_device, init_fleet
 from edge_pulse_sims.brokers import LocalBroker, find_mosquitto
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that was imported, and stop every thread
 
 
 @pytest.fixture(scope="session")

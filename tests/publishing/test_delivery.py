@@ -34,6 +34,11 @@ def refuse(release):
     raise ValueError(f"no room for {release.version}\x1b[2J")
 
 
+def wait_for_reports(fleet, *names):
+    """A served fleet gives a robot that it has never heard under a second to answer."""
+    wait_until(lambda: all(reported(fleet)[name]["seen_at"] for name in names))
+
+
 @pytest.fixture
 def robots(enroll):
     def connected(name, url, **options):
@@ -79,6 +84,8 @@ def test_publish_ends_with_each_robots_fate(fleet, broker, enroll, robots, publi
         robots("picky", broker.url, prepare=refuse)
         robots("busy", broker.url).take()  # and never again
         enroll("off")
+        if is_served:
+            wait_for_reports(fleet, "good", "picky", "busy")
         status, out, _ = publish(broker.url)
     assert status == 0
     assert out.splitlines()[-5:-1] == [
@@ -96,10 +103,12 @@ def test_require_fails_for_anything_short_of_running(fleet, broker, enroll, robo
     with Publisher(fleet, broker.url):
         assert status("--require", "online") == 3  # nobody runs it
         robots("good", broker.url)
+        wait_for_reports(fleet, "good")
         assert status("--require", "all") == 0
         enroll("off")
         assert (status("--require", "online"), status("--require", "all")) == (0, 3)
         robots("picky", broker.url, prepare=refuse)
+        wait_for_reports(fleet, "picky")
         assert status("--require", "online") == 3
         assert main(["pin", "1", f"--fleet={fleet}", "--device", "picky"]) == 0
         result, out, _ = publish(broker.url, "--require", "online", weights=model(100, seed=1))
@@ -174,7 +183,7 @@ def test_a_robot_that_is_slow_to_prepare_is_not_offline(
             stack.enter_context(Publisher(fleet, broker.url))
         robots("arm", broker.url, prepare=lambda _: time.sleep(4))
         if is_served:
-            wait_until(lambda: reported(fleet)["arm"]["seen_at"])
+            wait_for_reports(fleet, "arm")
         else:
             time.sleep(2)  # its first report has gone unheard
         assert "running it (1): arm" in publish(broker.url)[1]
