@@ -50,8 +50,7 @@ def page(browser):
     page.set_default_timeout(1000 * PATIENCE_S)
 
     def note(line):
-        is_caught = line.type == "warning" and "Failed to fetch" not in line.text
-        if "Content Security" in line.text or (is_caught and "Timeout" not in line.text):
+        if "Content Security" in line.text:
             errors.append(line.text)
 
     page.on("pageerror", lambda error: errors.append(error))

@@ -124,6 +124,10 @@ def test_a_robot_killed_while_serve_restarts_is_unknown_until_it_is_heard(site, 
 
     serve.stop()
     expect(page.get_by_role("alert")).to_contain_text("Lost the server")
+    expect(page.locator("#robots .pill")).to_have_text(["Unknown", "Unknown"])
+    expect(page.locator(".attention .note")).to_have_text("Cannot tell: not live")
+    seen = page.locator("#robots td:last-child").first
+    expect(seen).not_to_have_text(seen.inner_text())  # it goes on ageing
     agent.kill()
     site.serve()
     site.agreed(lambda s: [device["presence"] for device in s["devices"]] == ["unknown", "online"])

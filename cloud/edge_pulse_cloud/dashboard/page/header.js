@@ -7,12 +7,10 @@ const CAUSES = { login: ": it refused the login", certificate: ": a certificate 
 
 // `failure` says why the server gave no new status.
 export function renderHeader(status, view, failure) {
-  const [label, tone] = failure ? ["Not live", "bad"] : linkState(status.broker);
-  document.body.classList.toggle("lost", Boolean(failure));
+  const [label, tone] = linkState(failure ? { state: "lost" } : status.broker);
   document.getElementById("link").className = `pill ${tone}`;
   render("link", label);
-  const asOf = status ? `This is the fleet as of ${clock(status.at)}. ` : "";
-  render("alert", failure ? alert("bad", `${failure}.`, `${asOf}Trying again.`) : alerts(status, view));
+  render("alert", failure ? lostAlert(status, failure) : alerts(status, view));
   if (!status) return;
   const troubled = status.channels.reduce((sum, each) => sum + each.troubled, 0);
   const warning = ["bad", "warn"].includes(tone) ? `${label} · ` : "";
@@ -22,6 +20,10 @@ export function renderHeader(status, view, failure) {
 }
 
 const alert = (tone, headline, ...rest) => html("p", { class: tone }, html("b", {}, headline), " ", rest);
+
+const lostAlert = (status, failure) =>
+  alert("bad", `${failure}.`,
+    status && `Robots are unknown, and the rest is as of ${clock(status.broker.since)}. `, "Trying again.");
 
 function alerts(status, view) {
   return [

@@ -6,31 +6,20 @@ import { renderHeader } from "./header.js";
 import { readPlace, writePlace } from "./place.js";
 import { renderRobots } from "./robots.js";
 import { renderRollout } from "./rollout.js";
+import { NoAnswer, get, unheard } from "./server.js";
 import { renderSide } from "./side.js";
 import { renderStart } from "./start.js";
 import { renderTiles } from "./tiles.js";
 import { renderTimeline } from "./timeline.js";
 
-const [POLL_MS, LEAST_REST_MS, TIMEOUT_MS, FORMAT] = [500, 100, 8000, 1];
+const [POLL_MS, LEAST_REST_MS] = [500, 100];
 const HIDDEN_POLL_MS = 15000; // keeps the tab's title true
 const searchBox = document.getElementById("search");
 const view = { sort: "State", direction: 1, page: 0, events: null };
-let status = null;
+let status = null; // what is shown
+let heard = null; // the last one that the server gave, and when
 let [turn, timer] = [0, 0];
 let isSeeking = false; // a link named a robot, which may be on another channel
-
-class Refusal extends Error {}
-
-// Null if the server has no such thing.
-async function get(path, query) {
-  const url = `${path}?${new URLSearchParams(query)}`;
-  const response = await fetch(url, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-  if (response.status === 404) return null;
-  if (!response.ok) throw new Refusal((await response.text()).trim().slice(0, 200));
-  const body = await response.json();
-  if (body.format !== FORMAT) throw new Refusal("The server has been upgraded; reload this page");
-  return body;
-}
 
 function draw() {
   if (!status) return;
@@ -48,32 +37,41 @@ const deviceNamed = (name) => status?.devices.find((each) => each.name === name)
 async function poll() {
   clearTimeout(timer);
   const [own, startedAt] = [++turn, performance.now()];
+  const isOvertaken = () => own !== turn;
   try {
-    const fresh = (await get("status.json", { channel: view.channel })) ?? (await get("status.json", {}));
-    if (own !== turn) return;
-    if (!fresh) throw new Refusal("The server has no status");
-    const isNews = fresh.at !== status?.at;
-    status = fresh;
-    const device = deviceNamed(view.robot);
-    const home = isSeeking && device?.channel;
-    if (isNews || isSeeking) draw();
-    if (isSeeking && (view.robot || view.filter)) reveal(view.robot ? "side" : "listing");
-    isSeeking = false;
-    if (home) return go({ channel: home });
-    renderHeader(status, view, null);
-    if (device && (isNews || !view.events)) {
-      const answer = await get("events.json", { device: device.name, channel: status.channel });
-      if (own !== turn) return;
-      view.events = answer?.events ?? [];
-      renderSide(status, view);
-    }
+    await refresh(isOvertaken);
   } catch (error) {
-    if (own !== turn) return;
-    if (!(error instanceof Refusal)) console.warn(error);
-    renderHeader(status, view, error instanceof Refusal ? error.message : "Lost the server");
+    if (isOvertaken()) return;
+    const isFault = !(error instanceof NoAnswer);
+    if (isFault) reportError(error);
+    status = heard && unheard(heard.status, (Date.now() - heard.atMs) / 1000);
+    renderHeader(status, view, isFault ? "This page has failed; reload it" : error.message);
+    draw();
+  } finally {
+    const restMs = (document.hidden ? HIDDEN_POLL_MS : POLL_MS) - (performance.now() - startedAt);
+    if (!isOvertaken()) timer = setTimeout(poll, Math.max(LEAST_REST_MS, restMs));
   }
-  const restMs = (document.hidden ? HIDDEN_POLL_MS : POLL_MS) - (performance.now() - startedAt);
-  timer = setTimeout(poll, Math.max(LEAST_REST_MS, restMs));
+}
+
+async function refresh(isOvertaken) {
+  const fresh = (await get("status.json", { channel: view.channel })) ?? (await get("status.json", {}));
+  if (isOvertaken()) return;
+  if (!fresh) throw new NoAnswer("The server has no status");
+  const isNews = fresh.at !== status?.at;
+  [status, heard] = [fresh, { status: fresh, atMs: Date.now() }];
+  const device = deviceNamed(view.robot);
+  const home = isSeeking && device?.channel;
+  if (isNews || isSeeking) draw();
+  renderHeader(status, view, null);
+  if (isSeeking && (view.robot || view.filter)) reveal(view.robot ? "side" : "listing");
+  isSeeking = false;
+  if (home) return go({ channel: home });
+  if (device && (isNews || !view.events)) {
+    const answer = await get("events.json", { device: device.name, channel: status.channel });
+    if (isOvertaken()) return;
+    view.events = answer?.events ?? [];
+    renderSide(status, view);
+  }
 }
 
 function show(changes) {

@@ -53,7 +53,7 @@ function targetTile({ release }, { devices, behind, unknown }) {
 
 // Why a channel may have problems that nobody can see.
 function doubtOf({ broker, unknown }) {
-  if (!broker || ["connecting", "unreachable"].includes(broker.state)) return linkState(broker)[0].toLowerCase();
+  if (!["connected", "unknown"].includes(broker?.state)) return linkState(broker)[0].toLowerCase();
   return unknown > 0 && `${count(unknown)} not heard yet`;
 }
 

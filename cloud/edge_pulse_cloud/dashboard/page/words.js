@@ -46,13 +46,14 @@ const WHY = {
 };
 export const why = (target) => (target.group ? `pinned with ${target.group}` : WHY[target.why]);
 
+const LINKS = { connected: ["Live", "good"], connecting: ["Connecting", "warn"], lost: ["Not live", "bad"] };
 const REFUSALS = { login: "Login refused", certificate: "Certificate refused" };
 
 // The label and tone of a channel's link to the broker.
 export function linkState(broker) {
   if (!broker) return ["Not served", "warn"];
   if (broker.state === "unreachable") return [REFUSALS[broker.cause] ?? "Broker unreachable", "bad"];
-  return { connected: ["Live", "good"], connecting: ["Connecting", "warn"] }[broker.state] ?? ["Link unknown", "idle"];
+  return LINKS[broker.state] ?? ["Link unknown", "idle"];
 }
 
 export const ROLLOUT_STATES = {
