@@ -48,7 +48,8 @@ def test_a_real_rejection_arrives_live_and_its_markup_stays_text(
         expect(page.locator("#side h3")).to_have_text(NAME)
         expect(page.locator("#robots tbody tr").first).to_contain_text("Rejected")
         expect(page.locator("#chart title")).to_have_text("v1: 200 ± 141 over 2 episodes, 0 falls")
-        expect(page.locator("#side dl")).to_contain_text(f"Checkpoint{REASON}{NAME}{REASON}")
+        expect(page.locator("#side dl")).to_contain_text(f"Checkpoint{REASON}")
+        expect(page.locator("#side dl")).to_contain_text(f"Metadata{NAME}={REASON}")
         expect(page.locator("#timeline")).to_contain_text(f"Published v1 ({NAME}){REASON}")
         assert page.locator("main img, main script, #x").count() == 0
         assert page.title() == "(1) default · edge-pulse"
@@ -220,6 +221,23 @@ def test_focus_and_selected_text_stay_when_rows_move(page, fleet, shown):
     expect(page.locator("#side h3")).to_have_count(0)
     expect(farm).to_be_focused()
     assert "robot=" not in page.url
+
+
+def test_the_keyboard_opens_a_robot_and_never_loses_its_place(page, shown):
+    press, title = page.keyboard.press, page.locator("#side h3")
+    page.locator("#side .name[data-device=farm]").first.press("Enter")
+    expect(title).to_have_text("farm")
+    expect(page.get_by_role("button", name="Close")).to_be_focused()
+    press("Escape")
+    expect(page.locator("#robots .name[data-device=farm]")).to_be_focused()
+
+    page.locator("#search").fill("owl")
+    press("Enter")
+    expect(title).to_have_text("owl")
+    expect(page.locator("#side .pill")).to_have_text("Online")
+    press("Tab")
+    press("Enter")
+    expect(title).to_have_text("owl-2")
 
 
 def test_a_phone_shows_search_attention_and_the_ends_of_names(page, shown):

@@ -299,7 +299,7 @@ def test_one_serve_shows_every_channel_and_follows_a_robot_that_moves(site, page
 
     page.locator("#search").fill("owl")
     page.locator("#robots tr", has_text="On night").click()
-    facts = ["v1", "quiet", "model_900.pt", "9,000", "dark", "ppo", "7"]
+    facts = ["v1", "quiet", "model_900.pt", "9,000", "dark", "ppo", "seed=7"]
     expect(page.locator("#side dd:nth-of-type(-n+7)")).to_have_text(facts)
     assert "model_900.pt, step 9,000" in site.command("status", "--channel=night")
 

@@ -98,17 +98,21 @@ function followLink() {
   show(readPlace());
 }
 
+// The panel takes the place of the channel's events, so a focus on either would be lost.
+const isFocusInSide = () => document.getElementById("side").contains(document.activeElement);
+
 function select(robot) {
-  const channel = deviceNamed(robot)?.channel;
+  const [channel, wasInSide] = [deviceNamed(robot)?.channel, isFocusInSide()];
   go(channel ? { robot, channel } : { robot }, Boolean(channel));
+  if (wasInSide) document.querySelector("[data-close]")?.focus();
   reveal("side");
 }
 
 function closePanel() {
-  if (document.getElementById("side").contains(document.activeElement)) {
-    document.querySelector("#robots [aria-current=true] .name")?.focus();
-  }
+  const [{ robot }, wasInSide] = [view, isFocusInSide()];
   go({ robot: "" });
+  const own = [...document.querySelectorAll(":is(#robots, #side) .name")].find((each) => each.dataset.device === robot);
+  if (wasInSide) (own ?? document.querySelector("#filters button")).focus();
 }
 
 document.addEventListener("click", ({ target }) => {
@@ -130,6 +134,13 @@ document.addEventListener("keydown", (event) => {
   closePanel();
 });
 searchBox.addEventListener("input", () => go({ search: searchBox.value.normalize() }));
+searchBox.addEventListener("keydown", (event) => {
+  const first = document.querySelector(".searching #robots .name");
+  if (event.key !== "Enter" || event.isComposing || !first) return;
+  event.preventDefault();
+  first.focus(); // which also puts a phone's keyboard away
+  select(first.dataset.device);
+});
 document.addEventListener("visibilitychange", poll);
 addEventListener("hashchange", followLink);
 addEventListener("resize", () => status && renderChart(status));

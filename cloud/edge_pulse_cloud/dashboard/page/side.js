@@ -39,7 +39,7 @@ function details(device, status, view) {
   return [
     div(null,
       troubles.map((state) => div(`notice ${STATES[state][1]}`, STATES[state][2])),
-      rejection && div("notice bad rejection",
+      rejection && div(`notice rejection ${device.problems.includes("rejected") ? "bad" : "idle"}`,
         html("b", {}, `Rejected ${origin(rejection.release)}`), ", ", time(rejection.at, status.at),
         div("reason", rejection.reason)),
       target?.change && changeNotice(target.change, status.at)),
@@ -55,6 +55,7 @@ function facts(device, status) {
   const isSeen = device.seen_at != null;
   const published = publication(status, running);
   const source = published?.provenance ?? {};
+  const metadata = Object.entries(source.metadata ?? {});
   const isReissued = running && running.version !== running.origin;
   return [
     ["Runs", running ? origin(running) + (published?.same_as ? `, the same content as v${published.same_as}` : "") : isSeen && "nothing"],
@@ -63,7 +64,7 @@ function facts(device, status) {
     ["Step", source.step != null && count(source.step)],
     ["Run", source.run],
     ["Trainer", source.trainer],
-    ...Object.entries(source.metadata ?? {}),
+    ["Metadata", metadata.length > 0 && metadata.map(([key, value]) => div(null, html("bdi", {}, key), "=", html("bdi", {}, value)))],
     ["Published", published && clock(published.at) + (published.who && ` by ${published.who}`)],
     ["Digest", running && [span("mono", running.tag), isReissued && span("note", ` sent as ${running.version}`)]],
     ["Should run", target && `${origin(target)}, ${why(target)}`],
