@@ -197,7 +197,7 @@ class PublisherCore(BaseCore):
             elif problem and not (wait.has_begun and now < self._lost_at + _RECONNECT_S):
                 wait.call.problem = problem
         if self.service:
-            actions += self.service.poll(now, room - sent_in(actions))
+            actions += self.service.poll(now, room - sent_in(actions), is_flushed)
         for wait in waits:
             wait.call.note_sending(now, wait.has_begun and is_flushed and not sent_in(actions))
         return actions

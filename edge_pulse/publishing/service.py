@@ -18,12 +18,13 @@ from edge_pulse.keys.rotation import adopt_trust_list, keep_forked_list
 from edge_pulse.protocol.actions import Action, Notice, Publish, sent_in
 from edge_pulse.protocol.messages import RunPiece
 from edge_pulse.protocol.publisher.reports import Cursor
-from edge_pulse.protocol.publisher.sender import Sender
+from edge_pulse.protocol.publisher.sender import NO_ECHO, Sender
 from edge_pulse.protocol.submissions import Submission, TrainerPiece
 from edge_pulse.protocol.wire import claims_to_be
 from edge_pulse.publishing.collector import Collector
 from edge_pulse.publishing.fleet_format import fleet_format
 from edge_pulse.publishing.intake import Intake
+from edge_pulse.publishing.lease import BEAT_EVERY_S, beat
 from edge_pulse.rollouts.engine import Engine
 from edge_pulse.trust.forks import Fork
 
@@ -35,6 +36,7 @@ _ALL_REPORTED_S = 75.0
 _RETRY_CHORES_S = 30.0
 _RETRY_ROOM_S = 3.0
 _RETRY_KEYS_S = 2.0
+_DEAF_AFTER_S = 10.0
 
 
 class Service:
@@ -55,7 +57,8 @@ class Service:
         self._rng, self._chunk_bytes, self.intake = rng, chunk_bytes, intake
         self._rollouts = Engine(channel, reports, partial(enrolled_names, folder))
         self._rollouts_at, self._keys_at = now + _CHORES_S, -inf
-        self._is_online = self._is_staged = False
+        self._is_online = self._is_staged = self._is_deaf = False
+        self._beat_at = self._heard_at = -inf
         self._key_errors, self._room_errors = Repeats(), Repeats()
         self._notices: list[Action] = []
         self._holder, self._call_at = holder, inf
@@ -67,8 +70,7 @@ class Service:
 
     def connected(self, now: float) -> None:
         self._is_online = True
-        self._reports.record_link(self._holder, True)
-        self._plan_calls(now)
+        self._begin_to_hear(now)
         self.sender.connected(now)
 
     def disconnected(self) -> None:
@@ -80,6 +82,9 @@ class Service:
         self._reports.record_link(self._holder, False, problem or "")
 
     def receive(self, now: float, topic: str, payload: bytes) -> None:
+        self._heard_at = now
+        if self._is_deaf and self._is_online:
+            self._begin_to_hear(now)
         if claims_to_be(Submission, payload) or claims_to_be(TrainerPiece, payload):
             self.intake.receive(now, topic, payload)
         elif claims_to_be(RunPiece, payload):
@@ -87,8 +92,11 @@ class Service:
         else:
             self.sender.receive(now, topic, payload)
 
-    def poll(self, now: float, room: int) -> list[Action]:
+    def poll(self, now: float, room: int, is_flushed: bool) -> list[Action]:
         """Return what to do, with at most `room` messages to publish."""
+        if now >= self._beat_at:
+            self._beat_at = now + BEAT_EVERY_S
+            beat(self._folder, self._channel.name)
         if not self._has_current_keys and now >= self._keys_at:
             self._follow_keys(now)
         if now >= self._call_at:
@@ -96,6 +104,11 @@ class Service:
         # A trainer's few small messages come first, or a busy fleet would leave them no room.
         actions = self.intake.poll(now, room if self._is_online else 0)
         actions += self.sender.poll(now, room - sent_in(actions))
+        # An echo alone may be lost, and a slow broker would not have acknowledged it either.
+        is_cut_off = is_flushed and now >= self._heard_at + _DEAF_AFTER_S
+        if is_cut_off and any(isinstance(a, Notice) and a.message == NO_ECHO for a in actions):
+            self._is_deaf = True
+            self.note_outage(NO_ECHO)
         if self._is_online:
             actions += self.collector.poll(now, room - sent_in(actions))
         if not self._has_current_keys:
@@ -125,6 +138,11 @@ class Service:
     @property
     def _has_current_keys(self) -> bool:
         return trust_stamp(self._folder) == self._stamp
+
+    def _begin_to_hear(self, now: float) -> None:
+        self._is_deaf = False
+        self._reports.record_link(self._holder, True)
+        self._plan_calls(now)
 
     def _plan_calls(self, now: float) -> None:
         """A will or a return may have been missed, or the stored reports lost."""

@@ -9,9 +9,11 @@ from msgspec.structs import replace
 from edge_pulse.catalogue.reports import COUNTS, LastReport, Reports, Sums
 from edge_pulse.catalogue.room import has_room
 from edge_pulse.mqtt.session import cause_of
+from edge_pulse.protocol.publisher.sender import NO_ECHO
 from edge_pulse.publishing.lease import holder_of
 from edge_pulse_cloud.status.model import (
     SILENT_AFTER_S,
+    STALLED_AFTER_S,
     BrokerLink,
     Counts,
     Device,
@@ -27,13 +29,18 @@ from edge_pulse_cloud.status.releases import Releases
 _COUNTS_OF = attrgetter(*COUNTS)
 
 
-def broker_link(folder: Path, channel: str, reports: Reports) -> BrokerLink | None:
+def broker_link(folder: Path, channel: str, reports: Reports, now: float) -> BrokerLink | None:
     """A stored link counts only while the process that stored it holds the lease, and can write."""
     if (holder := holder_of(folder, channel)) is None:
         return None
     link = reports.link()
     if link is None or link.holder != holder.text or not has_room(folder):
         return BrokerLink("unknown", address=holder.brokers)
+    if now - holder.beat_at > STALLED_AFTER_S:
+        problem = f"process {holder.pid} holds the channel, and does nothing; resume it, or end it"
+        return BrokerLink("stalled", holder.beat_at, holder.brokers, problem=problem)
+    if link.problem == NO_ECHO:
+        return BrokerLink("unreachable", link.since, holder.brokers, "access", link.problem)
     if link.problem:
         cause = cause_of(link.problem)
         return BrokerLink("unreachable", link.since, holder.brokers, cause, link.problem)
@@ -107,7 +114,7 @@ class Devices:
         broker = self._broker
         if not row.is_online and row.last_event == "stopped":
             return "stopped"
-        if broker and broker.state in ("connecting", "unreachable"):
+        if broker and broker.state in ("connecting", "unreachable", "stalled"):
             return "unknown"
         if not row.is_online:
             return "offline"

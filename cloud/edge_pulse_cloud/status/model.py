@@ -8,6 +8,7 @@ from edge_pulse.catalogue.provenance import Provenance
 
 FORMAT = 1
 SILENT_AFTER_S = 150.0  # two reports missed, since a healthy device sends one a minute
+STALLED_AFTER_S = 30.0
 
 Presence = Literal["online", "offline", "stopped", "silent", "unknown", "never", "elsewhere"]
 # The worst first.
@@ -43,11 +44,11 @@ class Target(Version, frozen=True):
 class BrokerLink(Struct, frozen=True):
     """The link of the process that serves a channel. Release 0.1.0 leaves it unknown."""
 
-    state: Literal["connected", "connecting", "unreachable", "unknown"]
+    state: Literal["connected", "connecting", "unreachable", "stalled", "unknown"]
     since: float | None = None
     address: str = ""
-    cause: Literal["login", "certificate", "network"] | None = None  # if it is unreachable
-    problem: str = ""  # and that in words, with the remedy
+    cause: Literal["login", "certificate", "access", "network"] | None = None  # if unreachable
+    problem: str = ""  # that, or which process has stalled, in words and with the remedy
 
 
 class Returns(Struct, frozen=True):

@@ -41,6 +41,7 @@ NEXT_RELEASE = {
     "canaries": "the next release goes to canaries first",
     "nobody": "the next release waits until the channel is unpinned",
 }
+_OUTAGES = {"unreachable": "broker unreachable", "stalled": "stalled"}
 _MIXED = "~ These episodes began on another release."
 
 
@@ -116,9 +117,10 @@ def _header(status: ChannelStatus) -> list[str]:
 def _serving(broker: BrokerLink | None, now: float) -> str:
     if broker is None:
         return "nobody, so no report is heard; run edge-pulse serve"
-    if broker.state == "unreachable":
+    if broker.state in _OUTAGES:
         since = f"{_time(broker.since or now)} ({_age(now - (broker.since or now))} ago)"
-        return f"no: the broker is unreachable since {since}: {broker.problem}"
+        what = "it has stalled" if broker.state == "stalled" else "the broker is unreachable"
+        return f"no: {what} since {since}: {broker.problem}"
     if broker.state == "unknown":
         return "yes, but it has not said whether it reaches the broker; see its log"
     return f"not yet: connecting to {broker.address}" if broker.state == "connecting" else "yes"
@@ -126,8 +128,8 @@ def _serving(broker: BrokerLink | None, now: float) -> str:
 
 def _summary(channel: ChannelSummary) -> str:
     notes = [f"{channel.troubled:,} in need of attention"] if channel.troubled else []
-    if channel.broker is None or channel.broker.state == "unreachable":
-        notes.append("broker unreachable" if channel.broker else "not served")
+    if channel.broker is None or channel.broker.state in _OUTAGES:
+        notes.append(_OUTAGES[channel.broker.state] if channel.broker else "not served")
     return f"{channel.channel} ({', '.join(notes)})" if notes else channel.channel
 
 

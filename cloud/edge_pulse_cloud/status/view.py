@@ -111,7 +111,7 @@ class _ChannelReading:
         self.channel, reports = Channel(fleet.catalogue, name), Reports(fleet.reports, name)
         self.releases, self.broker = (
             Releases(self.channel),
-            broker_link(fleet.folder, name, reports),
+            broker_link(fleet.folder, name, reports, fleet.now),
         )
         self.heard = Devices(reports, fleet.names, self.releases, self.broker, fleet.is_disk_full)
         self._when = fleet.now, fleet.epoch

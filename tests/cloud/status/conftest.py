@@ -1,3 +1,5 @@
+import os
+import time
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -5,7 +7,7 @@ import pytest
 
 from edge_pulse import Publisher
 from edge_pulse.cli.main import main
-from edge_pulse.publishing.lease import open_lease
+from edge_pulse.publishing.lease import lease_path, open_lease
 from edge_pulse_cloud.dashboard import feed
 from edge_pulse_cloud.dashboard.address import Address
 from edge_pulse_cloud.dashboard.server import Dashboard
@@ -31,6 +33,7 @@ def served(fleet):
     def serve(channel="default"):
         lease = stack.enter_context(closing(open_lease(fleet, channel)))
         assert lease.acquire("1 mqtt://broker")
+        os.utime(lease_path(fleet, channel), (time.time() + 10**6,) * 2)  # it never stalls
         with reports_of(fleet, channel, age_s=10**6) as reports:
             reports.record_link("1 mqtt://broker", is_connected=True)
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from datetime import datetime
@@ -14,6 +15,7 @@ from safetensors.numpy import save_file
 
 from edge_pulse import Broker, Publisher
 from edge_pulse.catalogue.audit import operator
+from edge_pulse.publishing.lease import lease_path
 from edge_pulse_sims.brokers import LocalBroker
 from support.paid_robot import publish_policy
 from support.paths import ROOT
@@ -114,6 +116,48 @@ allow_anonymous false"""
         site.broker = Broker(site.broker, username="@cloud", password=password, ca_file=ca)
         site.publish(1)
         site.agreed(lambda status: status["newest_version"] == 1)
+
+
+def test_an_acl_that_lets_nothing_through_is_named_until_it_is_mended(
+    site, page, mosquitto_binary, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("edge_pulse.protocol.publisher.sender._ECHO_S", 0.2)
+    monkeypatch.setattr("edge_pulse.protocol.publisher.sender.HEAD_EVERY_S", 0.5)
+    (acl := tmp_path / "acl").write_text("topic write #\n")
+    config = f"acl_file {acl}"
+    with LocalBroker("mosquitto", config) as broker, Publisher(site.fleet, broker.url) as holder:
+        site.broker = broker.url
+        site.serve()
+        holder.publish({"w": np.ones(100, np.float32)})
+        views = site.agreed(broker_has(cause="access"))
+        expect(page.locator("#link")).to_have_text("Access denied")
+        assert "check its ACL" in views.line("Serving")
+
+        acl.write_text("topic readwrite #\n")
+        broker._child.process.send_signal(signal.SIGHUP)
+        site.agreed(broker_has(state="connected"))
+
+
+def test_a_suspended_holder_of_the_channel_is_named(site, page):
+    holder = site.start(
+        "serve", f"--fleet={site.fleet}", f"--broker={site.broker}", "--no-dashboard"
+    )
+    holder.wait(lambda: "stop with Ctrl-C" in holder.stderr)
+    site.serve()
+    site.publish(1)
+    site.robot("robot-1")
+    site.agreed(all_run(1))
+
+    holder.process.send_signal(signal.SIGSTOP)
+    os.waitpid(holder.process.pid, os.WUNTRACED)
+    os.utime(lease_path(site.fleet, "default"), (10**9, 10**9))  # in place of waiting
+    views = site.agreed(broker_has(state="stalled", since=10**9), all_are("unknown"))
+    expect(page.locator("#link")).to_have_text("Stalled")
+    expect(page.get_by_role("alert")).to_contain_text(f"process {holder.process.pid} holds")
+    assert f"process {holder.process.pid} holds" in views.line("Serving")
+
+    holder.process.send_signal(signal.SIGCONT)
+    site.agreed(broker_has(state="connected"), all_run(1))
 
 
 def test_a_robot_killed_while_serve_restarts_is_unknown_until_it_is_heard(site, page):

@@ -206,7 +206,9 @@ def test_the_json_keeps_every_field_of_format_1(fleet, enroll, publish, command)
     assert has_fields(found, json.loads(GOLDEN.read_text()))
 
 
-def test_the_tables_of_provenance_runs_and_links_are_still_read(fleet, enroll, publish, command):
+def test_the_tables_of_provenance_runs_and_links_are_still_read(
+    fleet, enroll, publish, command, monkeypatch
+):
     golden = json.loads((GOLDEN_FILES / "status-v1-fleet.json").read_text())
     enroll("a")
     first, _ = publish(1, 2)
@@ -219,6 +221,7 @@ def test_the_tables_of_provenance_runs_and_links_are_still_read(fleet, enroll, p
                 database.run(statement)
     with closing(open_lease(fleet, "default")) as lease:
         assert lease.acquire("1 mqtt://broker")
+        monkeypatch.setattr("edge_pulse_cloud.status.devices.STALLED_AFTER_S", 10**6)
         status = json.loads(command("status", "--json"))
     assert has_fields(status, golden["status"])
     assert status["broker"] == golden["status"]["broker"]

@@ -3,7 +3,7 @@
 import { html, render, span } from "./dom.js";
 import { age, clock, linkState } from "./words.js";
 
-const CAUSES = { login: ": it refused the login", certificate: ": a certificate was refused" };
+const CAUSES = { login: ": it refused the login", certificate: ": a certificate was refused", access: ": it passes nothing on" };
 
 // `failure` says why the server gave no new status.
 export function renderHeader(status, view, failure) {
@@ -39,7 +39,7 @@ function brokerAlert({ broker, at }) {
     return alert("warn", "Nobody serves this channel.",
       "No report is heard and no release is sent, so its robots are unknown. Run edge-pulse serve.");
   }
-  if (!["unreachable", "connecting"].includes(broker.state)) return null;
+  if (!["unreachable", "connecting", "stalled"].includes(broker.state)) return null;
   const since = [
     html("time", { datetime: new Date(broker.since * 1000).toISOString() }, clock(broker.since)),
     html("span", { "aria-hidden": true }, ` (${age(at - broker.since)})`), // or it would be read out each second
@@ -47,6 +47,7 @@ function brokerAlert({ broker, at }) {
   if (broker.state === "connecting") {
     return alert("warn", ["Connecting to the broker since ", since, "."], `Robots are unknown until ${broker.address} answers.`);
   }
-  return alert("bad", ["The broker is unreachable since ", since, `${CAUSES[broker.cause] ?? ""}.`],
+  const what = broker.state === "stalled" ? "Serving has stalled" : "The broker is unreachable";
+  return alert("bad", [`${what} since `, since, `${CAUSES[broker.cause] ?? ""}.`],
     "Robots are unknown until it is back.", html("br", {}), broker.problem);
 }

@@ -46,8 +46,13 @@ const WHY = {
 };
 export const why = (target) => (target.group ? `pinned with ${target.group}` : WHY[target.why]);
 
-const LINKS = { connected: ["Live", "good"], connecting: ["Connecting", "warn"], lost: ["Not live", "bad"] };
-const REFUSALS = { login: "Login refused", certificate: "Certificate refused" };
+const LINKS = {
+  connected: ["Live", "good"],
+  connecting: ["Connecting", "warn"],
+  stalled: ["Stalled", "bad"],
+  lost: ["Not live", "bad"],
+};
+const REFUSALS = { login: "Login refused", certificate: "Certificate refused", access: "Access denied" };
 
 // The label and tone of a channel's link to the broker.
 export function linkState(broker) {
