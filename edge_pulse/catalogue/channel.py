@@ -174,9 +174,13 @@ class Channel:
             return found
         kept = self.versions.origins()
         nearest = sorted(sorted(kept, key=lambda origin: abs(origin - version))[:3])
+        problem = f"has no version {version}, or no longer keeps it"
+        if (source := self.provenances.of([version]).get(version)) and source.label:
+            origin = f" ({source})" if str(source) else ""
+            problem = f"no longer keeps {source.label!r}, which was version {version}{origin}"
         raise EdgePulseError(
-            f"channel {self.name!r} has no version {version}, or no longer keeps it; the nearest "
-            f"that it keeps: {', '.join(map(str, nearest))} (see edge-pulse history)"
+            f"channel {self.name!r} {problem}; the nearest that it keeps: "
+            f"{', '.join(map(str, nearest))} (see edge-pulse history)"
         )
 
     def content_before(self, content: Content) -> Content | None:

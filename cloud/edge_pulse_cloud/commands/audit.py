@@ -6,7 +6,7 @@ The table folds a run of publishes into one line; --action publish and --json sh
 import argparse
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from datetime import datetime, timedelta, timezone
 from itertools import groupby, islice
 from pathlib import Path
@@ -103,7 +103,12 @@ def _last_entries(folder: Path, args: argparse.Namespace) -> list[AuditEntry]:
             and (args.who or "").casefold() in entry.who.casefold()
         )
         is_whole = args.json or PUBLISH in wanted
-        return list(islice(found if is_whole else _folded(found), args.limit + 1))
+        labelled = {
+            (name, version)
+            for name in audit.channels()
+            for version in Provenances(catalogue.database, name).labels().values()
+        }
+        return list(islice(found if is_whole else _folded(found, labelled), args.limit + 1))
 
 
 def _sources_of(folder: Path, entries: list[AuditEntry]) -> dict[object, Provenance]:
@@ -126,10 +131,16 @@ def _actions_named(words: list[str], actions: set[str]) -> set[str]:
     return {action for action in actions if {action, action.partition("_")[0]} & set(words)}
 
 
-def _folded(newest_first: Iterable[AuditEntry]) -> Iterator[AuditEntry]:
-    """Between two other entries, show one publisher's releases on one channel as its last."""
-    for is_publish, run in groupby(newest_first, key=lambda entry: entry.action == PUBLISH):
-        if not is_publish:
+def _folded(newest_first: Iterable[AuditEntry], apart: Container[object]) -> Iterator[AuditEntry]:
+    """Between two other entries, show one publisher's releases on one channel as its last.
+
+    Those whose channel and version are in `apart` keep their own lines.
+    """
+    for may_fold, run in groupby(
+        newest_first,
+        lambda each: each.action == PUBLISH and (each.channel, each.version) not in apart,
+    ):
+        if not may_fold:
             yield from run
             continue
         spans: dict[tuple[str, str | None], tuple[AuditEntry, AuditEntry, int]] = {}

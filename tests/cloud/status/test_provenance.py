@@ -70,6 +70,18 @@ def test_pin_and_rollback_take_the_newest_release_with_a_label(fleet, publish, c
     assert "did you mean 'café'" in capsys.readouterr().err
 
 
+def test_a_label_amid_a_stream_is_in_the_audit_and_named_once_it_is_gone(
+    fleet, publish, command, capsys
+):
+    publish(1, 2, history=1)
+    publish(3, label="good", provenance={"file": "model_3.pt"})
+    publish(4, 5, 6)
+    _, before, labelled, after = command("audit").splitlines()
+    assert "2 releases" in before and "3 (good)" in labelled and "3 releases" in after
+    assert main(["pin", "good", f"--fleet={fleet}"]) == 1
+    assert "no longer keeps 'good', which was version 3 (model_3.pt)" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("options", "problem"),
     [
