@@ -1,6 +1,7 @@
 """Show who published, pinned, rolled back, enrolled, rotated or revoked what.
 
-The table folds a run of publishes into one line; --action publish and --json show each.
+The table folds a run of publishes into one line, apart from the newest of each label;
+--action publish and --json show each.
 """
 
 import argparse
