@@ -55,5 +55,6 @@ def test_a_wheel_has_the_native_codec_and_works_without_a_compiler(tmp_path):
 
 def test_the_sanitizers_find_nothing_in_seeded_inputs(tmp_path):
     program = harness(tmp_path, native.builds()[-1].variant, is_guided=False)
-    done = subprocess.run([program, "2000"], capture_output=True, text=True)
+    environment = os.environ | {"LD_PRELOAD": ""}  # the sanitizer's library must come first
+    done = subprocess.run([program, "2000"], capture_output=True, text=True, env=environment)
     assert done.stdout == "2000 inputs\n", done.stderr

@@ -1,6 +1,7 @@
 """A trainer's core and the fleet's, on a simulated clock, over a broker that cannot be trusted."""
 
 import shutil
+import sys
 from random import Random
 
 import msgspec
@@ -478,6 +479,7 @@ def test_an_interrupted_trainer_does_not_linger_for_a_fleet_that_has_long_been_s
     assert "does not answer" in trainer.give_up()[0].message
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the fuzzers serialise SQLite databases")
 @pytest.mark.parametrize(
     ("name", "events"),
     [

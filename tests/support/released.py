@@ -3,6 +3,7 @@
 import io
 import os
 import subprocess
+import sys
 import tarfile
 
 import numpy as np
@@ -40,6 +41,8 @@ print(json.dumps({"event": "published", "version": version}), flush=True)
 
 class Released:
     def __init__(self, folder):
+        if sys.version_info < (3, 11):
+            pytest.skip("release 0.1.0 needs Python 3.11")
         command = ["git", "archive", COMMIT, "edge_pulse"]
         try:
             archive = subprocess.check_output(command, cwd=ROOT, stderr=subprocess.DEVNULL)
