@@ -21,6 +21,7 @@ from edge_pulse.errors import EdgePulseError
 
 MAX_METADATA_BYTES = 64 * 1024
 ACTION_ERROR = "action_error"  # the key in the metadata of a release made under a budget
+POSITION = "watch"  # and the key under which `watch` says how far it has come
 _WEIGHT, _FILE, _PIECE, _LAYOUT, _METADATA = "w/", "f/", "p/", "l", "m"
 
 
@@ -46,16 +47,14 @@ def pack(
     packed |= _packed_files(files, max_parts=MAX_TENSORS - len(packed) - 1)
     if not packed:
         raise EdgePulseError("there is nothing to publish; pass at least one tensor or file")
-    if metadata:
-        packed[_METADATA] = np.frombuffer(_metadata_json(metadata), np.uint8)
-    return packed
+    return packed | _packed_metadata(metadata)
 
 
 def unpack(version: int, content: TensorSet) -> Release:
     for name in content:
         if name not in (_LAYOUT, _METADATA) and not name.startswith((_WEIGHT, _FILE, _PIECE)):
             raise EdgePulseError(f"the release has an unknown part {name!r}; upgrade edge-pulse")
-    metadata = _parsed_metadata(content[_METADATA].tobytes()) if _METADATA in content else {}
+    metadata = metadata_of(content)
     return Release(
         version,
         content.digest.hex(),
@@ -63,6 +62,17 @@ def unpack(version: int, content: TensorSet) -> Release:
         MappingProxyType(_files_of(content)),
         metadata,
     )
+
+
+def metadata_of(content: TensorSet) -> dict[str, Any]:
+    return _parsed_metadata(content[_METADATA].tobytes()) if _METADATA in content else {}
+
+
+def with_metadata(content: TensorSet, metadata: Mapping[str, Any]) -> TensorSet:
+    """Nothing else is copied, or hashed again."""
+    rest = {name: array for name, array in content.items() if name != _METADATA}
+    hashes = {name: content.hashes[name] for name in rest}
+    return TensorSet.with_hashes(rest | _packed_metadata(metadata), hashes)
 
 
 def _files_of(content: TensorSet) -> dict[str, bytes]:
@@ -80,7 +90,7 @@ def recorded_error(error: float) -> float:
 def action_error_of(content: TensorSet) -> float | None:
     """None unless it is a plain error, since a program may use the key for something else."""
     with suppress(KeyError, EdgePulseError):
-        error = _parsed_metadata(content[_METADATA].tobytes())[ACTION_ERROR]
+        error = metadata_of(content)[ACTION_ERROR]
         if type(error) in (int, float) and 0 <= error <= sys.float_info.max:
             return float(error)
     return None
@@ -99,6 +109,10 @@ def _packed_files(files: Mapping[str, bytes], max_parts: int) -> dict[str, NDArr
     packed = {_FILE + name: data for name, data in wholes.items()}
     packed |= {_PIECE + name: piece for name, piece in pieces.items()}
     return packed if layout is None else packed | {_LAYOUT: layout}
+
+
+def _packed_metadata(metadata: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
+    return {_METADATA: np.frombuffer(_metadata_json(metadata), np.uint8)} if metadata else {}
 
 
 def _metadata_json(metadata: Mapping[str, Any]) -> bytes:

@@ -10,6 +10,7 @@ from edge_pulse.catalogue.blobs import Blob, set_aside
 from edge_pulse.catalogue.cache import ContentCache
 from edge_pulse.catalogue.coding import ANY_SIZE, Coder, heap_trimmed, least_format_of
 from edge_pulse.catalogue.database import Database
+from edge_pulse.catalogue.positions import Positions
 from edge_pulse.catalogue.schema import ADD_RETENTION
 from edge_pulse.catalogue.versions import Content, Publication, Versions
 from edge_pulse.codec import EMPTY, NEWEST_FORMAT, TensorSet
@@ -67,7 +68,7 @@ class Releases:
     ) -> None:
         self._db, self._channel, self._cache = database, channel, cache
         self._versions, self._wall_clock = Versions(database, channel), wall_clock
-        self._coder = Coder(database.folder)
+        self._coder, self.positions = Coder(database.folder), Positions(database, channel)
 
     def retention(self) -> Retention:
         return self._stored_retention() or DEFAULT_RETENTION
@@ -294,6 +295,7 @@ class Releases:
             self._versions.note_action_error(row.version, error)
         if least_format > COMMON_FORMAT:
             self._versions.note_least_format(tag_of(digest), least_format)
+        self.positions.note(content)
         self._cache.put(content, row.version)
         return row.entry
 

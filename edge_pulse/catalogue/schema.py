@@ -105,6 +105,9 @@ ADD_RUNS = """CREATE TABLE IF NOT EXISTS runs (channel TEXT NOT NULL, name TEXT 
 # And the link to the broker, of the process whose text is in the lease.
 ADD_LINKS = """CREATE TABLE IF NOT EXISTS links (channel TEXT PRIMARY KEY, holder TEXT NOT NULL,
     is_connected INTEGER NOT NULL, since REAL NOT NULL, problem TEXT NOT NULL) WITHOUT ROWID"""
+# The position that `watch` gave a release, by the digest of the rest of it.
+ADD_POSITIONS = """CREATE TABLE IF NOT EXISTS positions (channel TEXT NOT NULL,
+    digest BLOB NOT NULL, position TEXT NOT NULL, UNIQUE (channel, digest))"""
 # How far `watch` has come in each folder, as JSON.
 ADD_BOOKMARKS = """CREATE TABLE IF NOT EXISTS bookmarks (
     channel TEXT NOT NULL, folder TEXT NOT NULL, data BLOB NOT NULL, UNIQUE (channel, folder))"""

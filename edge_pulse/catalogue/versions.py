@@ -85,6 +85,12 @@ class Versions:
     def highest_of(self, digest: bytes) -> int:
         return self._highest(f"SELECT version FROM {_VERSIONS} WHERE digest = ?2", digest)
 
+    def had(self, digest: bytes, by_version: int) -> bool:
+        return (
+            self._content(f"{_VERSIONS} WHERE digest = ?2 AND origin <= ?3", digest, by_version)
+            is not None
+        )
+
     def content_of(self, version: int) -> Content | None:
         return self._content(f"{_VERSIONS} WHERE version = ?2", version)
 

@@ -80,6 +80,9 @@ class BaseCore:
     def close(self) -> None:
         self._resources.close()
 
+    def _content_of(self, packed: Mapping[str, Array], previous: TensorSet) -> TensorSet:
+        return self.releases.positions.as_before(_hashed_copy(packed, previous))
+
     def _noting(self, source: Provenance | None) -> Callable[[Entry], None]:
         return lambda entry: self._own.provenances.note(entry.version, source or Provenance())
 
@@ -108,7 +111,7 @@ class _Watched(dict[str, Array]):
         return array
 
 
-def hashed_copy(tensors: Mapping[str, Array], previous: TensorSet) -> TensorSet:
+def _hashed_copy(tensors: Mapping[str, Array], previous: TensorSet) -> TensorSet:
     """The digest and the patch are both made from this, since a trainer may write at any time."""
     content = TensorSet.copy_of(_Watched(tensors), like=previous)
     with Background(usable_threads()) as background:

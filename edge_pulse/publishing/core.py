@@ -24,7 +24,7 @@ from edge_pulse.protocol.publisher.roll_call import Delivery
 from edge_pulse.protocol.submissions import Until
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.publishing.admission import Admission
-from edge_pulse.publishing.base_core import LINGER_S, POLL_S, BaseCore, Work, hashed_copy
+from edge_pulse.publishing.base_core import LINGER_S, POLL_S, BaseCore, Work
 from edge_pulse.publishing.delivery import DeliveryWait
 from edge_pulse.publishing.fleet_format import fleet_format
 from edge_pulse.publishing.intake import Intake
@@ -77,7 +77,7 @@ class PublisherCore(BaseCore):
 
     def add(self, packed: Mapping[str, Array], source: Provenance | None = None) -> Entry:
         return self.release(
-            self._own, partial(hashed_copy, packed), self._who, self._noting(source)
+            self._own, partial(self._content_of, packed), self._who, self._noting(source)
         )
 
     def release(

@@ -21,7 +21,7 @@ from edge_pulse.protocol.publisher.roll_call import Delivery
 from edge_pulse.protocol.reports import tag_of
 from edge_pulse.protocol.submissions import Until
 from edge_pulse.protocol.submitter import NO_ANSWER, Encoding, Question, Stored, Submitter
-from edge_pulse.publishing.base_core import POLL_S, BaseCore, hashed_copy
+from edge_pulse.publishing.base_core import POLL_S, BaseCore
 
 _WORRY_S = 15.0  # without a word from the fleet
 _WARN_EVERY_S = 60.0
@@ -61,7 +61,7 @@ class TrainerCore(BaseCore):
     def add(self, packed: Mapping[str, Array], source: Provenance | None = None) -> Entry:
         self._retain(self._own)  # or the old bounds would prune what the new ones keep
         entry = self.releases.add(
-            partial(hashed_copy, packed), self._who, then=self._noting(source)
+            partial(self._content_of, packed), self._who, then=self._noting(source)
         )
         self._added = entry.version
         return entry

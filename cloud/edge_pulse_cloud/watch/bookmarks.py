@@ -52,6 +52,8 @@ def load(channel: Channel, folder: str) -> Bookmark | None:
     found = stored
     with suppress(EdgePulseError):  # damaged history must not stop new releases
         for entry, content in channel.releases.contents(after=stored.version if stored else 0):
+            if stored and channel.versions.had(entry.digest, stored.version):
+                continue  # it has the position of that earlier release
             release = unpack(entry.version, content)
             position = position_in(release.metadata)
             if position and position.folder == folder and not _is_a_copy(position, stored):

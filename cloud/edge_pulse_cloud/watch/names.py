@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from edge_pulse.bundle.release import POSITION
+
 MODEL_SUFFIXES = {
     *(".bin", ".ckpt", ".engine", ".jit", ".msgpack", ".npz", ".onnx", ".pt", ".pt2", ".pth"),
     *(".h5", ".keras", ".safetensors", ".tflite", ".zip"),
@@ -32,8 +34,6 @@ _SCORE = re.compile(
 # rl_games prints a number or an array there: 1.98e-15, -inf, [512.3] or _512.3_.
 _REWARD = re.compile(r"((?:ep|frame)_?[0-9]+)_?rew(?:[-+_.e 0-9\[\]]|inf|nan)+(?=\.\w+$)")
 _STEP = re.compile(r"([0-9]+)_steps|(?:step|iter|iteration)s?[-_=]?([0-9]+)", re.I)
-
-METADATA_KEY = "watch"
 
 
 def series_of(name: str) -> str:
@@ -127,7 +127,7 @@ class Position(msgspec.Struct, frozen=True, omit_defaults=True):
         return Position(1, self.folder, name, written_ms, step)
 
     def to_metadata(self) -> dict[str, Any]:
-        return {METADATA_KEY: msgspec.to_builtins(self)}
+        return {POSITION: msgspec.to_builtins(self)}
 
     def _gives_way_to(self, name: str) -> bool:
         """Numbered checkpoints take over from one such as best.pt, which happened to come first."""
@@ -136,7 +136,7 @@ class Position(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def position_in(metadata: Mapping[str, Any]) -> Position | None:
     try:
-        return msgspec.convert(metadata.get(METADATA_KEY), Position)
+        return msgspec.convert(metadata.get(POSITION), Position)
     except msgspec.ValidationError:
         return None  # something else published that release
 

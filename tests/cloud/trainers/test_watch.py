@@ -157,6 +157,34 @@ def test_an_earlier_release_that_is_published_again_does_not_turn_watch_back(
     assert job.run() == [pattern.format(3)]
 
 
+@pytest.mark.parametrize("is_watched_first", [False, True])
+def test_the_same_weights_are_the_same_content_whoever_publishes_them(job, is_watched_first):
+    def by_watch(name, value):
+        job.write(name, tensors(value))
+        assert job.watch().run() == [name]
+        return job.publisher.latest.digest
+
+    def by_hand():
+        return job.publisher.publish({"w": np.full(64, 1, np.float32)}).digest
+
+    first = by_watch("model_1.safetensors", 1) if is_watched_first else by_hand()
+    assert by_watch("model_2.safetensors", 2) != first
+    assert job.publisher.latest.metadata["watch"]["name"] == "model_2.safetensors"
+    assert by_watch("model_3.safetensors", 1) == by_hand() == first
+    assert job.watch().run() == []
+
+
+def test_a_checkpoint_of_an_abandoned_run_does_not_move_watch_on(job):
+    job.write("model_900.safetensors", tensors(9))
+    assert job.watch().run() == ["model_900.safetensors"]
+    (job.folder / "model_900.safetensors").unlink()
+    job.write("model_1.safetensors", tensors(1))
+    assert job.watch(start_over=True).run() == ["model_1.safetensors"]
+    job.publisher.publish({"w": np.full(64, 9, np.float32)})
+    job.write("model_2.safetensors", tensors(2))
+    assert job.watch().run() == ["model_2.safetensors"]
+
+
 def test_a_files_time_decides_nothing(job):
     path = job.write("latest.safetensors", tensors(1))
     assert job.watch().run() == [path.name]
