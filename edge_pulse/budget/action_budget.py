@@ -165,7 +165,7 @@ class ActionBudget:
             may_follow = bool(before) and attempt < _FOLLOWING_ATTEMPTS
             # A layer that has stopped training is left alone for as long as the others will do.
             names = [n for n in trial.rounded if n in changed or attempt >= _FOLLOWING_ATTEMPTS - 1]
-            error = trial.follow(copies, names, factor * unit_price, not may_follow, allowed)
+            error = trial.follow(copies, names, factor * unit_price, not may_follow, aim, allowed)
             if error <= allowed:
                 break
             factor *= (

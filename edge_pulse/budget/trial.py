@@ -1,7 +1,7 @@
 """One release's measurements of a policy: what each layer matters, and the error of a copy."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 
 import torch
@@ -12,7 +12,7 @@ from edge_pulse.budget.curvature import Curvature
 from edge_pulse.budget.grid import GridCopy
 from edge_pulse.budget.layers import Layer
 from edge_pulse.budget.running import Runner
-from edge_pulse.budget.samples import Samples
+from edge_pulse.budget.samples import Inputs, Samples
 from edge_pulse.errors import EdgePulseError
 
 MOST_EXACT_IDLE_VALUES = 256  # such as a log_std, which only an exploring robot uses
@@ -31,6 +31,7 @@ _MENDING_LAYERS, _MENDING_BATCHES, _MENDING_ROWS = 3, 2, 512
 _MOST_SHALLOW_LAYERS = 4
 _MENDED_SHARE = 0.7  # the rest of what the samples show may be their own
 _OVERSHOT = 1.25  # times the error without mending
+_LARGE_MENDING_BATCHES, _JUDGING_ROWS, _GENTLE_SHARE = 8, 16, 0.15
 _NUDGE_PER_RMS = 1 / 64
 _NOISE_PER_RMS = 1e-5  # of the actions; a GPU need not give the same ones twice
 
@@ -77,17 +78,25 @@ class Trial:
         names: Collection[str],
         price: float,
         is_afresh: bool,
+        aim: float,
         allowed: float,
     ) -> float:
         """Replace the copies of `names`, and return the error of all.
 
         A layer that is better sent exactly is left without a copy.
         """
-        if is_afresh or not self._is_shallow:
-            return self._follow(copies, names, price, is_afresh, mending=())
+        if is_afresh:
+            return self._follow(copies, names, price, True, mending=())
         by_size = sorted((n for n in names if n in self._whole), key=lambda n: self._layers[n].size)
+        mending = by_size[-_MENDING_LAYERS:]
+        if not self._is_shallow:
+            error = self._follow(copies, names, price, False, mending=())
+            # A lower price would change the dithered layers' strides, which costs many releases.
+            if self._is_large and mending and aim < error < math.inf:
+                return self._mend(mending[-1], copies, price, error)
+            return error
         plain = dict(copies)
-        error = self._follow(copies, names, price, False, mending=by_size[-_MENDING_LAYERS:])
+        error = self._follow(copies, names, price, False, mending)
         if not error <= allowed:  # the price may be too high, or else the mending has overshot
             plain_error = self._follow(plain, names, price, False, mending=())
             if not error <= _OVERSHOT * plain_error:
@@ -104,7 +113,7 @@ class Trial:
         }
 
     def error_of(self, copies: Mapping[str, GridCopy]) -> float:
-        actions = self._actions(self.tensors_of(copies)) if copies else self.reference
+        actions = self._actions(copies) if copies else self.reference
         return float((actions - self.reference).square().mean().sqrt())
 
     def _follow(
@@ -124,6 +133,31 @@ class Trial:
                 copies[name] = new
         return self.error_of(copies)
 
+    def _mend(self, name: str, copies: dict[str, GridCopy], price: float, error: float) -> float:
+        """Let one layer of a large policy make up for the others, and return the error left.
+
+        A gentle first try shows how hard to pull. It is judged on rows that are not held out, or
+        the error would be understated.
+        """
+        others = dict(copies)
+        copy = others.pop(name, None)
+        if copy is None or (pull := self._pull_on(name, others)) is None:
+            return error
+        if not (first := self._followed(name, copy, price, _GENTLE_SHARE * pull)):
+            return error
+        batches = list(self._samples.fitted(_MENDING_BATCHES, _JUDGING_ROWS, self._random))
+        exact, before, after = (
+            self._actions(each, batches) for each in ({}, copies, others | {name: first})
+        )
+        change = after - before
+        share = _GENTLE_SHARE * float((exact - before) @ change / (change @ change))
+        if not (share > 0 and (new := self._followed(name, copy, price, min(share, 1) * pull))):
+            return error
+        if not (mended_error := self.error_of(others | {name: new})) <= _OVERSHOT * error:
+            return error
+        copies[name] = new
+        return mended_error
+
     def _followed(
         self, name: str, copy: GridCopy | None, price: float, pull: Tensor | None
     ) -> GridCopy | None:
@@ -138,7 +172,10 @@ class Trial:
     def _pull_on(self, name: str, others: Mapping[str, GridCopy]) -> Tensor | None:
         """The slope, along this layer's weights, of half the squared error that `others` cause."""
         layer, copy = self._layers[name], self.tensors_of(others)
-        batches = self._samples.fitted(_MENDING_BATCHES, _MENDING_ROWS, self._random)
+        count, rows = _MENDING_BATCHES, _MENDING_ROWS
+        if self._is_large:
+            count, rows = _LARGE_MENDING_BATCHES, self._large_rows
+        batches = self._samples.fitted(count, rows, self._random)
         probes = gradients.probe(self._runner, layer.tensors, batches, self._random, copy)
         try:
             with closing(probes):
@@ -147,16 +184,22 @@ class Trial:
             return None
         return _MENDED_SHARE * torch.stack(pulls).mean(0) if pulls else None
 
-    def _actions(self, weights: Mapping[str, Tensor]) -> Tensor:
-        batches = self._samples.held_out(_LARGE_HELD_OUT_ROWS if self._is_large else _HELD_OUT_ROWS)
+    @property
+    def _large_rows(self) -> int:
+        affordable = _LARGE_PROBE_VALUES // self._samples.values_per_row
+        return min(max(affordable, _LEAST_PROBE_ROWS), _PROBE_ROWS)
+
+    def _actions(self, copies: Mapping[str, GridCopy], given: Sequence[Inputs] = ()) -> Tensor:
+        """On the held-out rows, unless batches are given."""
+        rows = _LARGE_HELD_OUT_ROWS if self._is_large else _HELD_OUT_ROWS
+        weights, batches = self.tensors_of(copies), given or self._samples.held_out(rows)
         actions = [self._runner.act(batch, weights, -n) for n, batch in enumerate(batches)]
         return torch.cat([each.flatten().cpu() for each in actions]).double()
 
     def _from_gradients(self, earlier: dict[str, Curvature]) -> dict[str, Curvature]:
-        count, rows = _PROBES, _PROBE_ROWS
-        if self._is_large:
-            affordable = _LARGE_PROBE_VALUES // self._samples.values_per_row
-            count, rows = _LARGE_PROBES, min(max(affordable, _LEAST_PROBE_ROWS), rows)
+        count, rows = (
+            (_LARGE_PROBES, self._large_rows) if self._is_large else (_PROBES, _PROBE_ROWS)
+        )
         count *= 1 if earlier else _FIRST_PROBES
         batches = self._samples.fitted(count, rows, self._random)
         tensors = {k: t for layer in self._layers.values() for k, t in layer.tensors.items()}
