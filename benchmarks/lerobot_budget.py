@@ -1,7 +1,7 @@
 """Bytes, error, time and memory of the action budget on LeRobot's policies, at their default sizes.
 
 Each learns to reach for a red square, with its default optimiser at the full rate. It needs
-`pip install lerobot==0.4.4`, best in an environment of its own. Diffusion takes over 10 GB.
+`pip install lerobot==0.6.1 diffusers`, best in an environment of its own. Diffusion takes 10 GB.
 """
 
 import argparse

@@ -221,6 +221,21 @@ def test_a_large_policy_keeps_up_with_a_steady_drift_and_resumes(monkeypatch):
     assert all(map(torch.equal, found.values(), expected.values()))
 
 
+def test_a_large_policys_head_makes_up_for_a_layer_that_is_off(monkeypatch):
+    monkeypatch.setattr("edge_pulse.budget.trial._MOST_SEARCHED_WEIGHTS", 1000)
+    monkeypatch.setattr("edge_pulse.budget.trial._MOST_SMALL_LAYER_WEIGHTS", 1000)
+    policy, budget = mlp(256), ActionBudget(0.01)
+    budget(policy, states())
+    state = budget.state_dict()
+    # A layer that no longer trains is left alone, so only another can undo this.
+    state["values"]["2.weight"][:, -1] += 0.0025 * policy[4].weight[0].detach().sign()
+    budget.load_state_dict(state)
+    drift(policy[4], 1e-5)
+    weights = budget(policy, states())
+    unmended = weights | {name: policy.state_dict()[name] for name in ("4.weight", "4.bias")}
+    assert error_on(states(), policy, weights) < 0.85 * error_on(states(), policy, unmended)
+
+
 def test_a_poor_saving_names_the_tensor_that_costs_most(caplog):
     policy, budget = mlp(), ActionBudget(0.01, keep_exact=["2.w*"])
     sizes, _, weights = follow(budget, policy, [1e-3] * 6)
