@@ -47,7 +47,8 @@ test-oldest test-newest: test-%:
 
 test-integrations: test-frameworks $(if $(ARGS),,test-lerobot)
 
-# In an environment of its own, on top of .venv, since these packages are large and pin others.
+# In an environment of its own, on top of .venv, since these packages are large and pin others:
+# Ray chooses gymnasium, and TensorFlow h5py.
 test-frameworks: .stacks/integrations/.installed
 	$(NATIVE)
 	OMP_NUM_THREADS=1 $(<D)/bin/python -m pytest --numprocesses 2 --ignore $(LEROBOT_TESTS) \

@@ -86,10 +86,8 @@ class Versions:
         return self._highest(f"SELECT version FROM {_VERSIONS} WHERE digest = ?2", digest)
 
     def had(self, digest: bytes, by_version: int) -> bool:
-        return (
-            self._content(f"{_VERSIONS} WHERE digest = ?2 AND origin <= ?3", digest, by_version)
-            is not None
-        )
+        earlier = f"{_VERSIONS} WHERE digest = ?2 AND origin <= ?3"
+        return self._db.exists(earlier, self._channel, digest, by_version)
 
     def content_of(self, version: int) -> Content | None:
         return self._content(f"{_VERSIONS} WHERE version = ?2", version)

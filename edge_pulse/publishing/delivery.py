@@ -19,8 +19,8 @@ from edge_pulse.protocol.reports import Rejection, ReportBody
 from edge_pulse.protocol.topics import Topics
 from edge_pulse.protocol.wire import Wire
 
-_ALL_REPORTED_S = 75.0  # an idle device reports every minute
-_ONLINE_S = 2 * _ALL_REPORTED_S
+ALL_REPORTED_S = 75.0  # an idle device reports every minute
+_ONLINE_S = 2 * ALL_REPORTED_S
 _SLOWEST_ANSWER_S = 3.0
 _NEWCOMER_S = 0.7  # when all have reported, only one that has just connected is unknown
 _RECALL_EVERY_S = 0.5
@@ -42,7 +42,7 @@ class DeliveryWait:
     ) -> None:
         """`listened_s` is how long this process has heard reports; None if another hears them."""
         self._folder, self._channel, self._rng = folder, channel, rng
-        is_informed = listened_s is None or listened_s >= _ALL_REPORTED_S
+        is_informed = listened_s is None or listened_s >= ALL_REPORTED_S
         # A device is silent while a release is pushed to it, so an old report must then do.
         is_pushing_blind = not is_informed and (listened_s or 0) >= YOUNG_S
         self._online_s = inf if is_pushing_blind else _ONLINE_S

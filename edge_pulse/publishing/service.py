@@ -22,6 +22,7 @@ from edge_pulse.protocol.publisher.sender import NO_ECHO, Sender
 from edge_pulse.protocol.submissions import Submission, TrainerPiece
 from edge_pulse.protocol.wire import claims_to_be
 from edge_pulse.publishing.collector import Collector
+from edge_pulse.publishing.delivery import ALL_REPORTED_S
 from edge_pulse.publishing.fleet_format import fleet_format
 from edge_pulse.publishing.intake import Intake
 from edge_pulse.publishing.lease import BEAT_EVERY_S, beat
@@ -32,7 +33,6 @@ _CHORES_S = 0.25
 _ROLLOUTS_S = 1.0
 _CALL_AFTER_S = 2.0  # those that lost the broker too report by themselves
 _CALLS_AT_ONCE = 50
-_ALL_REPORTED_S = 75.0
 _RETRY_CHORES_S = 30.0
 _RETRY_ROOM_S = 3.0
 _RETRY_KEYS_S = 2.0
@@ -147,7 +147,7 @@ class Service:
     def _plan_calls(self, now: float) -> None:
         """A will or a return may have been missed, or the stored reports lost."""
         self._unheard, self._call_at = {}, now + _CALL_AFTER_S
-        if self._channel.catalogue.wall_clock() < self._reports.lost_at + _ALL_REPORTED_S:
+        if self._channel.catalogue.wall_clock() < self._reports.lost_at + ALL_REPORTED_S:
             with suppress(StoreError):
                 self._unheard = dict.fromkeys(enrolled_names(self._folder))
         self._unheard |= self._reports.cursors()

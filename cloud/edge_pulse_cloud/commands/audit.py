@@ -103,13 +103,14 @@ def _last_entries(folder: Path, args: argparse.Namespace) -> list[AuditEntry]:
             and (not devices or entry.target in devices)
             and (args.who or "").casefold() in entry.who.casefold()
         )
-        is_whole = args.json or PUBLISH in wanted
+        if args.json or PUBLISH in wanted:
+            return list(islice(found, args.limit + 1))
         labelled = {
             (name, version)
             for name in audit.channels()
             for version in Provenances(catalogue.database, name).labels().values()
         }
-        return list(islice(found if is_whole else _folded(found, labelled), args.limit + 1))
+        return list(islice(_folded(found, labelled), args.limit + 1))
 
 
 def _sources_of(folder: Path, entries: list[AuditEntry]) -> dict[object, Provenance]:
